@@ -1,0 +1,22 @@
+"""Hopper kernels for the layers of Hy3- and ERNIE-style mixture-of-experts models."""
+
+from hycore.ops.combine import combine
+from hycore.ops.dispatch import dispatch
+from hycore.ops.fused_experts import fused_experts
+from hycore.ops.rope_norm_store import rope_norm, rope_norm_store, rope_table
+from hycore.ops.route import grouped_topk, grouped_topk_dispatch, route, route_dispatch
+from hycore.reference import Plan
+
+__all__ = [
+    "Plan",
+    "combine",
+    "dispatch",
+    "fused_experts",
+    "grouped_topk",
+    "grouped_topk_dispatch",
+    "rope_norm",
+    "rope_norm_store",
+    "rope_table",
+    "route",
+    "route_dispatch",
+]

@@ -1,0 +1,54 @@
+"""Loads the compiled library, and completes the operators that it defines.
+
+For each operator the library holds the schema, the argument checks and the Hopper kernel. Python adds
+the portable implementation, which runs the same checks and then the reference, and the fake one.
+"""
+
+import importlib
+from collections.abc import Callable
+from importlib import resources
+from types import ModuleType
+from typing import Any
+
+import torch
+
+
+def _load() -> ModuleType:
+    try:
+        return importlib.import_module("hycore._C")
+    except ImportError as error:
+        facts = resources.files("hycore") / "build.txt"
+        built = (
+            facts.read_text().strip() if facts.is_file() else "nothing (run `pip install .` in the checkout)"
+        )
+        raise ImportError(
+            f"hycore's kernel library did not load: {error}\n"
+            f"  built: {built}\n"
+            f"  found: torch {torch.__version__} in {torch.__path__[0]}"
+        ) from error
+
+
+native = _load()
+_library = torch.library.Library("hycore", "FRAGMENT")
+
+
+def runs_kernels(device: torch.device | str) -> bool:
+    """Whether operators on this device run the CUDA kernels, as opposed to the reference."""
+    device = torch.device(device)
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) == (9, 0)
+
+
+def register(name: str, portable: Callable[..., Any], fake: Callable[..., Any]) -> Callable[..., Any]:
+    """Complete the operator `hycore::name`, and return it. Both functions take the schema's arguments."""
+    check = getattr(torch.ops.hycore, f"_check_{name}").default
+
+    def checked(*args: Any) -> Any:
+        check(*args)
+        with torch.no_grad():
+            return portable(*args)
+
+    # The CUDA implementation forwards to the second name on GPUs other than Hopper.
+    for alias in name, f"_portable_{name}":
+        _library.impl(alias, checked, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"hycore::{name}", fake, lib=_library)
+    return getattr(torch.ops.hycore, name).default

@@ -1,0 +1,71 @@
+"""SwiGLU experts, from the gather to the weighted sum."""
+
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+from torch.nn.functional import silu
+
+from hycore.reference.combine import combine
+from hycore.reference.dispatch import dispatch, local_experts
+from hycore.reference.numerics import FP8, FP8_BLOCK, dynamic_scale, quantize, widen
+
+
+def fused_experts(
+    x: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    weights: Tensor,
+    ids: Tensor,
+    gate_up_scale: Tensor | None = None,
+    down_scale: Tensor | None = None,
+    expert_map: Tensor | None = None,
+    input_scale: Tensor | None = None,
+    hidden_scale: Tensor | None = None,
+    shared_experts: int = 0,
+) -> Tensor:
+    experts, routed = len(gate_up), len(gate_up) - shared_experts
+    ids = local_experts(ids, routed, expert_map)
+    shared_ids = torch.arange(routed, experts, device=x.device).expand(len(x), -1)
+    plan = dispatch(torch.cat([ids.masked_fill(ids == routed, -1), shared_ids], 1), experts)
+    weights = torch.cat([weights, weights.new_ones(shared_ids.shape)], 1)
+
+    tokens, rows = plan.tokens, x.new_empty(len(plan.order), x.shape[1])
+    for e, (start, stop) in enumerate(pairwise(plan.offsets.tolist())):
+        if start == stop:
+            continue
+        scales = [None if scale is None else scale[e] for scale in (gate_up_scale, down_scale)]
+        static = None if hidden_scale is None else hidden_scale.flatten().expand(experts)[e]
+        gate, up = linear(x[tokens[start:stop]], gate_up[e], scales[0], input_scale, parts=2).chunk(2, -1)
+        hidden = silu(gate) * up
+        hidden = hidden.to(x.dtype) if static is None else hidden  # a static scale rounds only once
+        rows[start:stop] = linear(hidden, down[e], scales[1], static)
+    return combine(rows, weights, plan)
+
+
+def linear(
+    x: Tensor, weight: Tensor, scale: Tensor | None, input_scale: Tensor | None, parts: int = 1
+) -> Tensor:
+    """`x @ weight.T` in working precision. With an FP8 weight, `x` is rounded to FP8 too.
+
+    `weight` is `parts` matrices, one above the other. `scale` has one value for all, for each part or for
+    each row, or is 2-D with one for each 128 x 128 block of each part.
+    """
+    x = widen(x)
+    if weight.dtype != FP8:
+        return x @ weight.to(x.dtype).T
+    assert scale is not None
+    rows, columns = weight.shape
+    blocked = scale.dim() == 2 and len(scale) != rows
+    if blocked:
+        scale = scale.unflatten(0, (parts, -1)).repeat_interleave(FP8_BLOCK, 1)[:, : rows // parts]
+        scale = scale.flatten(0, 1).repeat_interleave(FP8_BLOCK, 1)[:, :columns]
+    else:
+        scale = scale.reshape(-1, 1).repeat_interleave(rows // scale.numel(), 0)
+
+    def rounded(group: Tensor) -> Tensor:
+        step = dynamic_scale(group) if input_scale is None else input_scale
+        return quantize(group, step).to(x.dtype) * step
+
+    x = torch.cat([rounded(group) for group in x.split(FP8_BLOCK if blocked else columns, -1)], -1)
+    return x @ (weight.to(x.dtype) * scale).T

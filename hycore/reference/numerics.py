@@ -1,0 +1,24 @@
+"""Working precision and FP8 quantisation. A scale is a dequantisation factor: `x = stored * scale`."""
+
+import torch
+from torch import Tensor
+
+FP8 = torch.float8_e4m3fn
+FP8_MAX = 448.0
+FP8_BLOCK = 128
+SMALLEST_MAXIMUM = 1e-30  # keeps the scale of an all-zero row positive, and its reciprocal finite
+
+
+def widen(x: Tensor) -> Tensor:
+    """`x` in the precision that sums are kept in: FP32, unless it is FP64 already."""
+    return x if x.dtype == torch.float64 else x.float()
+
+
+def dynamic_scale(x: Tensor) -> Tensor:
+    """The scale [..., 1] that maps the largest magnitude of each row to the largest FP8 value."""
+    return x.abs().amax(-1, keepdim=True).float().clamp_min(SMALLEST_MAXIMUM) / FP8_MAX
+
+
+def quantize(x: Tensor, scale: Tensor | float) -> Tensor:
+    """`x / scale` in FP8, saturating."""
+    return (widen(x) / scale).clamp(-FP8_MAX, FP8_MAX).to(FP8)
