@@ -1,0 +1,153 @@
+"""The command line of `hycore bench`."""
+
+from collections.abc import Collection, Sequence
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated, Any
+
+import torch
+import typer
+
+from hycore.ops.library import runs_kernels
+
+from .measure import measure, start_report
+from .report import Report
+from .selection import DEFAULT_FORMATS, FORMATS, OPERATORS, ROUTINGS, Sweep, select
+from .shapes import SHAPES, read_shape
+
+RIVALS = {"vllm": "vllm", "compile": "triton"}  # and the package that each needs on a GPU
+
+
+def _list_of(choices: Collection[str], note: str) -> Any:
+    return typer.Option(metavar="NAMES", help=f"Any of {', '.join(choices)}. {note}")
+
+
+def _size(text: str) -> Any:
+    return typer.Option(
+        min=1, help=text, rich_help_panel="Your own sizes (the rest are those of --shape, or Hy3's)"
+    )
+
+
+def bench(
+    op: Annotated[list[str] | None, _list_of(OPERATORS, "Default: all.")] = None,
+    shape: Annotated[list[str] | None, _list_of(SHAPES, "Each operator has its defaults.")] = None,
+    config: Annotated[
+        Path | None,
+        typer.Option(exists=True, dir_okay=False, help="Take a shape from a model's config.json."),
+    ] = None,
+    format: Annotated[list[str] | None, _list_of(FORMATS, f"Default: {', '.join(DEFAULT_FORMATS)}.")] = None,
+    routing: Annotated[
+        list[str] | None, _list_of(ROUTINGS, "Skewed aims half of the picks of fused_experts at 8 experts.")
+    ] = None,
+    tokens: Annotated[list[str] | None, typer.Option(metavar="COUNTS", help="Such as 1,64,8192.")] = None,
+    rival: Annotated[
+        list[str] | None, _list_of([*RIVALS, "none"], "Default on a GPU: all installed.")
+    ] = None,
+    tune: Annotated[bool, typer.Option("--tune", help="Also try several tiles for vLLM's experts.")] = False,
+    heads: Annotated[
+        str | None, typer.Option(metavar="Q/KV", help="Query and KV heads, such as 32/4.")
+    ] = None,
+    head_size: Annotated[int | None, _size("Channels of a head.")] = None,
+    experts: Annotated[int | None, _size("Routed experts.")] = None,
+    top_k: Annotated[int | None, _size("Experts per token.")] = None,
+    hidden: Annotated[int | None, _size("Hidden size.")] = None,
+    width: Annotated[int | None, _size("Width of an expert.")] = None,
+    cpu: Annotated[
+        bool, typer.Option("--cpu", help="Time the reference path, even with a Hopper GPU.")
+    ] = False,
+    json: Annotated[Path, typer.Option(dir_okay=False, help="Where the results go.")] = Path(
+        "hycore-bench.json"
+    ),
+    plot: Annotated[Path, typer.Option(dir_okay=False, help="Where the PNG goes.")] = Path(
+        "hycore-bench.png"
+    ),
+    load: Annotated[
+        Path | None,
+        typer.Option(exists=True, dir_okay=False, help="Print and plot saved results; time nothing."),
+    ] = None,
+) -> None:
+    """Check the operators, then time them beside their rivals and the roofline.
+
+    Options that take several values take them with commas between, or by being repeated.
+    """
+    device = torch.device("cuda" if not cpu and torch.cuda.is_available() and runs_kernels("cuda") else "cpu")
+    sizes = {"head_size": head_size, "experts": experts, "top_k": top_k, "hidden": hidden, "width": width}
+    try:
+        for path in json, plot:
+            if not path.parent.is_dir():
+                raise ValueError(f"cannot write {path}: there is no folder {path.parent}")
+        named = [SHAPES[name] for name in _names("--shape", shape, SHAPES)]
+        sweeps = select(
+            device,
+            operators=_names("--op", op, OPERATORS),
+            shapes=[*named, read_shape(config)] if config else named,
+            sizes={name: size for name, size in (sizes | {"heads": _heads(heads)}).items() if size},
+            formats=_names("--format", format, FORMATS),
+            routings=_names("--routing", routing, ROUTINGS),
+            tokens=_counts("--tokens", _split(tokens)),
+        )
+        rivals = _rivals(_names("--rival", rival, [*RIVALS, "none"]), device)
+        report = Report.load(load) if load else None
+    except ValueError as error:
+        raise typer.BadParameter(str(error)) from error
+
+    if report:
+        typer.echo("\n".join([report.heading(), *(row.line() for row in report.rows)]))
+    else:
+        report = _run(sweeps, rivals, tune, device, json)
+
+    from .plot import draw  # matplotlib is slow to import
+
+    draw(report, plot)
+    typer.echo(f"\nWrote {plot}" if load else f"\nWrote {json} and {plot}")
+    if failed := sum("hycore" in row.failures for row in report.rows):
+        typer.echo(f"hycore failed in {failed} of {len(report.rows)} rows", err=True)
+        raise typer.Exit(1)
+
+
+def _run(sweeps: list[Sweep], rivals: list[str], tune: bool, device: torch.device, path: Path) -> Report:
+    report = start_report(device)
+    typer.echo(report.heading())
+    for sweep in sweeps:
+        torch.manual_seed(0)
+        for case in sweep.case.sweep(sweep.setting, sweep.tokens):
+            report.rows.append(measure(case, report.ceilings, rivals, tune))
+            report.save(path)
+            typer.echo(report.rows[-1].line())
+            del case  # frees its tensors before the next ones are made
+    return report
+
+
+def _split(values: list[str] | None) -> list[str]:
+    return list(dict.fromkeys(part.strip() for value in values or [] for part in value.split(",")))
+
+
+def _names(option: str, values: list[str] | None, choices: Collection[str]) -> list[str]:
+    names = _split(values)
+    for name in names:
+        if name not in choices:
+            raise ValueError(f"{option} takes {', '.join(choices)}; got {name!r}")
+    return names
+
+
+def _counts(option: str, texts: Sequence[str]) -> list[int]:
+    for text in texts:
+        if not text.isdecimal() or int(text) == 0:
+            raise ValueError(f"{option} takes positive whole numbers; got {text!r}")
+    return [int(text) for text in texts]
+
+
+def _heads(text: str | None) -> tuple[int, ...] | None:
+    if text is None:
+        return None
+    if text.count("/") != 1:
+        raise ValueError(f"--heads takes query and KV heads, such as 32/4; got {text!r}")
+    return tuple(_counts("--heads", text.split("/")))
+
+
+def _rivals(names: list[str], device: torch.device) -> list[str]:
+    if not names and device.type == "cuda":
+        return [name for name, package in RIVALS.items() if find_spec(package)]
+    if "vllm" in names and not (device.type == "cuda" and find_spec("vllm")):
+        raise ValueError("--rival vllm needs vLLM to be installed, and a Hopper GPU")
+    return [name for name in names if name != "none"]

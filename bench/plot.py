@@ -1,0 +1,88 @@
+"""The report as a picture: a strip of panels for each operator, and a line for each shape and format."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import NullLocator, PercentFormatter, StrMethodFormatter
+
+from .report import Report, Row
+
+HEADINGS = "Time per call, µs", "Share of the roofline", "Speed-up over the fastest rival"
+COLOURS = "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555"
+STYLES = "o-", "s--", "^:", "D-.", "v-", "P--", "X:", "*-.", "<-", ">--"
+
+
+def draw(report: Report, path: Path) -> None:
+    """Rows in which hycore failed are left out."""
+    strips: dict[str, list[Row]] = defaultdict(list)
+    for row in report.rows:
+        if "hycore" in row.timings:
+            strips[row.operator].append(row)
+    rivals = sorted({name for rows in strips.values() for row in rows for name in row.rivals})
+
+    figure = Figure(figsize=(13 if rivals else 9.5, 0.8 + 2.3 * len(strips)), layout="constrained")
+    title = f"hycore on {report.card}" + (f", against {' and '.join(rivals)}" if rivals else "")
+    figure.suptitle(title, fontsize=14, fontweight="bold")
+    if strips:
+        grid = figure.subplots(len(strips), 3 if rivals else 2, squeeze=False)
+        for axes, (operator, rows) in zip(grid, strips.items(), strict=True):
+            _draw_strip(operator, rows, *axes)
+        for axes, heading in zip(grid[0], HEADINGS, strict=False):
+            axes.set_title(heading, fontsize=11)
+        for axes in grid[-1]:
+            axes.set_xlabel("tokens")
+    figure.savefig(path, format="png", dpi=130)
+
+
+def _draw_strip(
+    operator: str, rows: list[Row], time: Axes, share: Axes, speed_up: Axes | None = None
+) -> None:
+    _draw_lines(time, rows, _time)
+    time.set_yscale("log")
+    time.yaxis.set_major_formatter(StrMethodFormatter("{x:,g}"))
+    if time.get_ylim()[1] < 10 * time.get_ylim()[0]:  # too short a span for powers of ten to label
+        time.set_yscale("linear")
+        time.set_ylim(bottom=0)
+    time.set_ylabel(operator, fontweight="bold")
+
+    _draw_lines(share, rows, lambda row: row.floor_us / _time(row))
+    share.set_ylim(0, max(1.05, share.get_ylim()[1]))
+    share.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+
+    if speed_up:
+        _draw_lines(speed_up, rows, _speed_up)
+        speed_up.axhspan(0, 1, color="0.93", zorder=0)
+        speed_up.axhline(1, color="0.4", linewidth=0.8)
+        speed_up.set_ylim(0, max(1.5, speed_up.get_ylim()[1]))
+        speed_up.yaxis.set_major_formatter(StrMethodFormatter("{x:g}x"))
+    (speed_up or share).legend(loc="center left", bbox_to_anchor=(1.01, 0.5), frameon=False, fontsize=9)
+
+
+def _draw_lines(axes: Axes, rows: list[Row], value: Callable[[Row], float]) -> None:
+    lines: dict[tuple[str, str], list[Row]] = defaultdict(list)
+    for row in sorted(rows, key=lambda row: row.tokens):
+        lines[row.shape, row.kind].append(row)
+    shapes, kinds = (list(dict.fromkeys(names)) for names in zip(*lines, strict=True))
+    for (shape, kind), line in lines.items():
+        style, colour = STYLES[kinds.index(kind) % len(STYLES)], COLOURS[shapes.index(shape) % len(COLOURS)]
+        x, y = [row.tokens for row in line], [value(row) for row in line]
+        axes.plot(x, y, style, color=colour, markersize=4, label=f"{shape} {kind}")
+
+    tokens = sorted({row.tokens for row in rows})
+    axes.set_xscale("log")
+    axes.set_xticks(tokens, [f"{count // 1024}k" if count % 1024 == 0 else str(count) for count in tokens])
+    axes.xaxis.set_minor_locator(NullLocator())
+    axes.tick_params(labelsize=9)
+    axes.grid(color="0.88", linewidth=0.6)
+    axes.spines[["top", "right"]].set_visible(False)
+
+
+def _time(row: Row) -> float:
+    return row.timings["hycore"].us
+
+
+def _speed_up(row: Row) -> float:
+    return min((rival.us for rival in row.rivals.values()), default=float("nan")) / _time(row)

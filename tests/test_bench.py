@@ -1,0 +1,240 @@
+import json
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+import typer
+from typer.testing import CliRunner
+
+import hycore
+from hycore.bench.case import Setting
+from hycore.bench.combine import Combine
+from hycore.bench.command import bench
+from hycore.bench.experts import Experts
+from hycore.bench.picks import random_picks
+from hycore.bench.selection import FORMATS, OPERATORS
+from hycore.bench.shapes import SHAPES
+
+PNG = b"\x89PNG"
+CPU = torch.device("cpu")
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    """Runs the command in an empty folder."""
+    monkeypatch.chdir(tmp_path)
+    app = typer.Typer(rich_markup_mode=None)
+    app.command()(bench)
+    return lambda arguments: CliRunner().invoke(app, arguments, catch_exceptions=False)
+
+
+@pytest.fixture
+def saved(tmp_path):
+    return lambda: json.loads((tmp_path / "hycore-bench.json").read_bytes())
+
+
+def test_default_run_on_a_cpu_says_so_and_writes_results_and_a_plot(run, saved, tmp_path):
+    result = run("--cpu")
+    assert result.exit_code == 0, result.output
+    assert "reference path" in result.output
+    report = saved()
+    assert report["card"] == "CPU"
+    assert report["versions"]["torch"] == torch.__version__
+    assert all(ceiling > 0 for ceiling in report["ceilings"].values())
+    assert {row["operator"] for row in report["rows"]} == set(OPERATORS)
+    assert (tmp_path / "hycore-bench.png").read_bytes().startswith(PNG)
+
+
+def test_every_operator_passes_its_check_in_every_format(run, saved, device):
+    where = "--cpu" if device.type == "cpu" else ""
+    result = run(
+        f"{where} --shape tiny --format {','.join(FORMATS)} --routing uniform,skewed "
+        "--tokens 3 --tokens 300 --rival none"
+    )
+    assert result.exit_code == 0, result.output
+    rows = saved()["rows"]
+    assert [(row["operator"], row["format"], row["routing"], row["tokens"]) for row in rows] == [
+        (name, format, routing, tokens)
+        for name, case in OPERATORS.items()
+        for format in FORMATS
+        for routing in case.routings
+        for tokens in (3, 300)
+        if format in case.formats
+    ]
+    for row in rows:
+        ours = row["timings"]["hycore"]
+        assert min(row["floor_us"], ours["us"], ours["host_us"]) > 0
+        assert 0 <= ours["mean_error"] <= ours["worst_error"]
+
+
+@pytest.mark.parametrize("shape", ["hy3-ep8", "ernie-21b", "qwen3-235b", "deepseek-v3-tp8"])
+def test_own_sizes_replace_those_of_a_named_shape(run, saved, shape):
+    result = run(
+        f"--cpu --shape {shape} --heads 6/2 --head-size 32 --experts 32 --top-k 3 --hidden 192 "
+        "--width 160 --format bf16,fp8-block --tokens 5"
+    )
+    assert result.exit_code == 0, result.output
+    rows = saved()["rows"]
+    assert {row["shape"] for row in rows} == {"6/2x32", f"{shape}*"}
+    sizes = {"experts": 32, "top_k": 3, "hidden": 192, "width": 160, "scoring": SHAPES[shape].scoring}
+    assert all(sizes.items() <= row["sizes"].items() for row in rows)
+
+
+def test_a_model_config_gives_the_shape(run, saved, tmp_path):
+    config = {
+        "model_type": "hy_v3",
+        "vocab_size": 100,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 6,
+        "num_key_value_heads": 3,
+        "hidden_size": 64,
+        "intermediate_size": 256,
+        "num_experts": 10,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 96,
+        "num_shared_experts": 2,
+        "quantization_config": {"quant_method": "fp8", "activation_scheme": "static"},
+    }
+    (tmp_path / "small").mkdir()
+    (tmp_path / "small/config.json").write_text(json.dumps(config))
+    assert (
+        run(
+            "--cpu --config small/config.json --op rope_norm_store,moe_layer --format fp8 --tokens 7"
+        ).exit_code
+        == 0
+    )
+    rope, layer = saved()["rows"]
+    assert (rope["shape"], layer["shape"]) == ("6/3", "small")
+    assert {"experts": 10, "top_k": 2, "hidden": 64, "width": 96, "shared_experts": 2}.items() <= layer[
+        "sizes"
+    ].items()
+
+
+def test_saved_results_are_printed_and_plotted_again(run, tmp_path):
+    first = run("--cpu --op combine --tokens 2,9 --json saved.json")
+    again = run("--load saved.json --plot again.png")
+    assert again.exit_code == 0
+    assert again.output.splitlines()[:-1] == first.output.splitlines()[:-1]
+    assert (tmp_path / "again.png").read_bytes() == (tmp_path / "hycore-bench.png").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("--op attention", "--op takes rope_norm_store"),
+        ("--shape llama", "--shape takes hy3"),
+        ("--format int4", "--format takes bf16"),
+        ("--routing random", "--routing takes uniform"),
+        ("--rival sglang", "--rival takes vllm"),
+        ("--rival vllm", "Hopper GPU"),
+        ("--tokens 4,0", "--tokens takes positive"),
+        ("--tokens many", "--tokens takes positive"),
+        ("--heads 8", "--heads takes query and KV heads"),
+        ("--heads 8/3", "multiple of the KV heads"),
+        ("--head-size 7", "must be even"),
+        ("--width 0", "--width"),
+        ("--experts 4 --top-k 5", "at most the 4 experts"),
+        ("--shape hy3-ep8 --experts 20", "multiple of 8"),
+        ("--op combine --format fp8", "nothing to time"),
+        ("--op rope_norm_store --shape deepseek-v3-tp8", "nothing to time"),
+        ("--json missing/results.json", "no folder missing"),
+        ("--config other.json", "no model_type"),
+        ("--load missing.json", "does not exist"),
+        ("--load other.json", "does not hold the results"),
+    ],
+)
+def test_bad_options_are_refused_before_any_work(run, tmp_path, arguments, cause):
+    (tmp_path / "other.json").write_text("{}")
+    result = run(f"--cpu {arguments}")
+    assert result.exit_code == 2
+    assert cause in result.output
+    assert [path.name for path in tmp_path.iterdir()] == ["other.json"]
+
+
+@pytest.mark.parametrize(
+    ("operator", "function", "spoil"),
+    [
+        ("rope_norm_store", "rope_norm_store", lambda result, *args: result[0][-1, 0].neg_()),
+        ("rope_norm_store", "rope_norm_store", lambda result, *args: args[5].zero_()),
+        ("grouped_topk+dispatch", "grouped_topk_dispatch", lambda result, *args: result[0][-1].mul_(1.001)),
+        ("route+dispatch", "route_dispatch", lambda result, *args: result[2].order.zero_()),
+        ("combine", "combine", lambda y, *args: y[-1, 0].fill_(torch.nan)),
+        ("fused_experts", "fused_experts", lambda y, *args: y[-1].mul_(1.05)),
+        ("moe_layer", "route", lambda result, *args: result[1][-1].add_(1).remainder_(16)),
+    ],
+    ids=["query", "cache", "weights", "plan", "nan", "one row", "ids"],
+)
+def test_a_wrong_result_fails_the_command_and_is_not_timed(
+    run, saved, monkeypatch, operator, function, spoil
+):
+    right = getattr(hycore, function)
+
+    def wrong(*args, **kwargs):
+        result = right(*args, **kwargs)
+        spoil(result, *args)
+        return result
+
+    monkeypatch.setattr(hycore, function, wrong)
+    result = run(f"--cpu --op {operator} --format bf16,fp32 --tokens 300")
+    assert result.exit_code == 1
+    assert "hycore FAILED" in result.output
+    (row,) = saved()["rows"]
+    assert "wrong result" in row["failures"]["hycore"]
+    assert row["timings"] == {}
+
+
+def test_a_failing_rival_is_reported_and_the_run_goes_on(run, saved, monkeypatch):
+    def rival(case):
+        if case.tokens == 1:
+            raise RuntimeError("no kernel for one token")
+        return {
+            "wrong": case.calls(lambda *args: -hycore.combine(*args)),
+            "right": case.calls(hycore.combine),
+        }
+
+    monkeypatch.setattr(Combine, "compiled", rival)
+    result = run("--cpu --op combine --tokens 1,2 --rival compile")
+    assert result.exit_code == 0
+    failed, passed = saved()["rows"]
+    assert failed["failures"] == {"compile": "RuntimeError: no kernel for one token"}
+    assert "compile FAILED" in result.output
+    ours, theirs = passed["timings"]["hycore"], passed["timings"]["compile"]
+    assert theirs["variant"] == "right"
+    assert "wrong result" in theirs["variants"]["wrong"]
+    assert f"{theirs['us'] / ours['us']:.2f}x" in result.output
+
+
+def test_an_interrupted_run_keeps_its_rows(run, saved, monkeypatch):
+    right = hycore.combine
+
+    def interrupted(rows, weights, plan):
+        if len(weights) == 3:
+            raise KeyboardInterrupt
+        return right(rows, weights, plan)
+
+    monkeypatch.setattr(hycore, "combine", interrupted)
+    assert run("--cpu --op combine --tokens 1,2,3").exit_code != 0
+    assert [row["tokens"] for row in saved()["rows"]] == [1, 2]
+
+
+@pytest.mark.parametrize("top_k", [3, 8])
+def test_skewed_routing_aims_half_of_the_picks_at_eight_experts(top_k):
+    _, ids = random_picks(Setting(replace(SHAPES["hy3"], top_k=top_k), "bf16", "skewed", CPU), 1000)
+    assert ids.flatten().bincount().topk(8).values.sum() == ids.numel() // 2
+    assert (ids.sort().values.diff() > 0).all()
+
+
+def test_the_floor_counts_only_local_experts_that_are_hit():
+    shape = replace(SHAPES["tiny"], ranks=2)
+    experts = Experts(Setting(shape, "fp8", "uniform", CPU), shared=1)
+    size = 3 * shape.hidden * shape.width
+    bytes_moved, operations = experts.work(torch.tensor([[[0, 5], [5, 15]]]))
+    assert bytes_moved == (2 + 1) * size + 2 * 2 * shape.hidden * 2
+    assert operations == 2 * (3 + 2) * size
+
+
+def test_importing_the_command_loads_neither_matplotlib_nor_vllm():
+    code = "import sys, hycore.bench.command; assert not {'matplotlib', 'vllm'} & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)
