@@ -1,5 +1,7 @@
 """Hopper kernels for the layers of Hy3- and ERNIE-style mixture-of-experts models."""
 
+from hycore.checkpoint import from_config, load
+from hycore.generation import generate
 from hycore.ops.combine import combine
 from hycore.ops.dispatch import dispatch
 from hycore.ops.fused_experts import fused_experts
@@ -11,9 +13,12 @@ __all__ = [
     "Plan",
     "combine",
     "dispatch",
+    "from_config",
     "fused_experts",
+    "generate",
     "grouped_topk",
     "grouped_topk_dispatch",
+    "load",
     "rope_norm",
     "rope_norm_store",
     "rope_table",

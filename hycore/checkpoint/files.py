@@ -1,0 +1,83 @@
+"""The files of a checkpoint in Hugging Face's layout."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import huggingface_hub
+from safetensors import SafetensorError, safe_open
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+CONFIG = "config.json"
+WEIGHTS = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+TOKENIZER_FILES = "tokenizer.json", "tokenizer_config.json"
+
+
+def locate(source: str | Path, config_only: bool = False) -> Path:
+    """The folder of a checkpoint. A string that names no folder is a hub id, and is downloaded."""
+    if Path(source).is_dir():
+        return Path(source)
+    if not isinstance(source, str) or Path(source).exists() or source.startswith(("/", ".", "~")):
+        raise FileNotFoundError(f"{source} is not a folder")
+    patterns = [CONFIG] if config_only else ["*.json", "*.safetensors", "*.jinja", "*.model", "merges.txt"]
+    try:
+        return Path(huggingface_hub.snapshot_download(source, allow_patterns=patterns))
+    except (OSError, ValueError) as error:
+        raise FileNotFoundError(
+            f"{source} is not a folder, and the hub did not supply it: {error}"
+        ) from error
+
+
+def read_config(source: str | Path) -> dict[str, Any]:
+    return read_object(locate(source, config_only=True) / CONFIG)
+
+
+def read_object(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise ValueError(f"{path} must hold a JSON object")
+    return value
+
+
+def list_shards(folder: Path) -> list[Path]:
+    # Saving one file over a sharded checkpoint can leave the index behind, so the file comes first.
+    if (folder / WEIGHTS).is_file():
+        return [folder / WEIGHTS]
+    index = folder / INDEX
+    if not index.is_file():
+        raise FileNotFoundError(f"{folder} has neither {WEIGHTS} nor {INDEX}")
+    weight_map = read_object(index).get("weight_map")
+    if not isinstance(weight_map, dict):
+        raise ValueError(f"{index} has no weight_map")
+    names = sorted(set(map(str, weight_map.values())))
+    for name in names:
+        if Path(name).name != name:
+            raise ValueError(f"{index} may only list files of its own folder, got {name}")
+        if not (folder / name).is_file():
+            raise FileNotFoundError(f"{folder} lacks {name}, which {INDEX} lists")
+    return [folder / name for name in names]
+
+
+@contextmanager
+def open_shard(path: Path) -> Iterator[Any]:
+    try:
+        with safe_open(path, framework="pt") as shard:
+            yield shard
+    except SafetensorError as error:
+        raise ValueError(f"{path} is truncated, or is not a safetensors file: {error}") from None
+
+
+def read_tokenizer(folder: Path) -> "PreTrainedTokenizerBase | None":
+    if not any((folder / name).is_file() for name in TOKENIZER_FILES):
+        return None
+    from transformers import AutoTokenizer  # takes seconds, which users of the operators should not pay
+
+    return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)

@@ -1,0 +1,5 @@
+"""Decoding on a paged cache."""
+
+from hycore.generation.decoding import Output, generate
+
+__all__ = ["Output", "generate"]
