@@ -1,0 +1,3 @@
+from hycore.cli import main
+
+main()
