@@ -1,0 +1,40 @@
+import pytest
+import torch
+from torch.testing import assert_close
+
+from hycore.layers.paged_attention import QUERY_BLOCK, paged_attention
+from hycore.layers.step import PAGE_SIZE, Span, Step
+
+
+def plain_attention(q, k, v):
+    """In FP64. The queries are the last of the keys' positions."""
+    k, v = (x.double().repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+    scores = torch.einsum("qhd,khd->hqk", q.double(), k) / q.shape[-1] ** 0.5
+    future = torch.ones(len(q), len(k), dtype=torch.bool).triu(len(k) - len(q) + 1)
+    return torch.einsum("hqk,khd->qhd", scores.masked_fill(future, -torch.inf).softmax(-1), v)
+
+
+@pytest.mark.parametrize(("heads", "kv_heads"), [(2, 2), (10, 2), (8, 1)])
+@pytest.mark.parametrize(
+    "bounds",
+    [[(0, 1), (15, 16), (16, 17), (99, 100)], [(0, 17), (7, 10), (40, 41), (5, QUERY_BLOCK + 20)]],
+    ids=["decode", "mixed"],
+)
+def test_attention_reads_only_live_tokens_of_shuffled_pages(heads, kv_heads, bounds, device):
+    pages = torch.randperm(80).view(4, 20).tolist()
+    spans = [Span(owned, *bound) for owned, bound in zip(pages, bounds, strict=True)]
+    caches = torch.full((2, 80, PAGE_SIZE, kv_heads, 64), torch.nan, dtype=torch.bfloat16)
+    queries, expected = [], []
+    for span in spans:
+        kv = torch.randn(2, span.stop, kv_heads, 64).bfloat16()
+        positions = torch.arange(span.stop)
+        caches[:, torch.tensor(span.pages)[positions // PAGE_SIZE], positions % PAGE_SIZE] = kv
+        queries.append(torch.randn(span.stop - span.start, heads, 64).bfloat16())
+        expected.append(plain_attention(queries[-1], *kv))
+
+    step = Step.from_spans(spans, device)
+    table = step.page_table.masked_fill(step.page_table < 0, 2**30)
+    q = torch.cat(queries).to(device)
+    y = paged_attention(q, *caches.to(device), table, step.seq_lens, step.query_offsets, step.max_query_len)
+    # BF16 rounds the result, and before it the probabilities that multiply values of up to 4, by 2^-8.
+    assert_close(y.cpu().double(), torch.cat(expected), rtol=2**-8, atol=2**-6)

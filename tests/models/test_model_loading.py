@@ -1,0 +1,189 @@
+import json
+import re
+import shutil
+import subprocess
+import sys
+
+import huggingface_hub
+import pytest
+import torch
+from hy3_oracle import edit_config, edit_tensors, random_oracle
+from safetensors.torch import load_file, save_file
+from torch.testing import assert_close
+
+import hycore
+
+INDEX = "model.safetensors.index.json"
+
+
+@pytest.fixture
+def sharded(oracle, tmp_path):
+    oracle.save_pretrained(tmp_path, max_shard_size="1MB")
+    assert len(list(tmp_path.glob("*.safetensors"))) > 2
+    return tmp_path
+
+
+def assert_same_weights(source, checkpoint):
+    loaded, expected = (hycore.load(x, "cpu").state_dict() for x in (source, checkpoint))
+    assert_close(loaded, expected, rtol=0, atol=0)
+
+
+def test_shards_equal_one_file(sharded, checkpoint):
+    assert_same_weights(str(sharded), checkpoint)
+
+
+def test_a_load_converts_everything_but_the_bias(device, tmp_path):
+    random_oracle(num_shared_experts=2).save_pretrained(tmp_path)
+    bias = load_file(tmp_path / "model.safetensors")["model.layers.1.mlp.expert_bias"]
+    model = hycore.load(tmp_path, device, torch.bfloat16)
+    expected = hycore.load(tmp_path, "cpu").to(device, torch.bfloat16)
+    assert_close(model.state_dict(), expected.state_dict(), rtol=0, atol=0)
+    assert torch.equal(model.layers[1].mlp.router.bias.cpu(), bias)
+
+
+def test_hopper_runs_16_bit_models_only(checkpoint, hopper):
+    model = hycore.load(checkpoint)
+    assert (model.device.type, model.dtype) == ("cuda", torch.bfloat16)
+    with pytest.raises(ValueError, match="dtype"):
+        hycore.load(checkpoint, hopper, torch.float32)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "model.layers.1.mlp.experts.7.up_proj.weight",
+        "model.layers.0.self_attn.k_proj.weight",
+        "model.layers.2.mlp.expert_bias",
+        "model.layers.2.mlp.shared_mlp.down_proj.weight",
+        "lm_head.weight",
+    ],
+)
+def test_a_missing_tensor_is_named(editable, name):
+    edit_tensors(editable, {name: None})
+    with pytest.raises(ValueError, match=f"lacks {name}$"):
+        hycore.load(editable, "cpu")
+
+
+@pytest.mark.parametrize(
+    ("name", "tensor", "message"),
+    [
+        ("model.layers.0.self_attn.q_proj.weight_scale", torch.ones(1), "not part of the model"),
+        ("model.layers.3.input_layernorm.weight", torch.ones(128), "not part of the model"),
+        ("model.layers.1.mlp.experts.0.up_proj.weight", torch.ones(128, 96), "makes it [96, 128]"),
+        ("model.norm.weight", torch.ones(1), "is [1]"),
+        ("lm_head.weight", torch.ones(320, 128).to(torch.float8_e4m3fn), "F8_E4M3"),
+    ],
+)
+def test_a_wrong_tensor_is_named_with_its_file(editable, name, tensor, message):
+    edit_tensors(editable, {name: tensor})
+    with pytest.raises(ValueError, match=re.escape(message)) as raised:
+        hycore.load(editable, "cpu")
+    assert name in str(raised.value)
+    assert "model.safetensors" in str(raised.value)
+
+
+def test_mtp_tensors_are_skipped(editable, checkpoint):
+    edit_config(editable, num_nextn_predict_layers=1)
+    edit_tensors(editable, {"model.layers.3.eh_proj.weight": torch.ones(128, 256)})
+    assert_same_weights(editable, checkpoint)
+
+
+def test_a_stored_copy_of_a_tied_head_is_skipped(editable):
+    edit_config(editable, tie_word_embeddings=True)
+    model, hidden = hycore.load(editable, "cpu"), torch.randn(2, 128)
+    assert_close(model.unembed(hidden), hidden @ model.embedding.weight.T)
+
+
+def test_a_model_without_qk_norm_takes_no_gains(editable):
+    edit_config(editable, qk_norm=False)
+    with pytest.raises(ValueError, match=r"[qk]_norm\.weight"):
+        hycore.load(editable, "cpu")
+    edit_tensors(
+        editable, {f"model.layers.{i}.self_attn.{x}_norm.weight": None for i in range(3) for x in "qk"}
+    )
+    oracle, ids = random_oracle(), torch.arange(20)
+    for layer in oracle.model.layers:
+        layer.self_attn.q_norm = layer.self_attn.k_norm = torch.nn.Identity()
+    assert_close(hycore.load(editable, "cpu").logits(ids), oracle(ids[None]).logits[0], rtol=0, atol=1e-4)
+
+
+def test_a_missing_shard_is_named(sharded):
+    shard = next(sharded.glob("model-00002-*"))
+    shard.unlink()
+    with pytest.raises(FileNotFoundError, match=shard.name):
+        hycore.load(sharded, "cpu")
+
+
+def test_a_tensor_in_two_shards_is_named(sharded):
+    for shard in sharded.glob("*.safetensors"):
+        tensors = {name: tensor.clone() for name, tensor in load_file(shard).items()}
+        save_file(tensors | {"model.norm.weight": torch.ones(128)}, shard)
+    with pytest.raises(ValueError, match=r"model\.norm\.weight is in both"):
+        hycore.load(sharded, "cpu")
+
+
+def test_an_index_stays_in_its_folder(editable):
+    (editable / "model.safetensors").rename(editable.parent / "outside.safetensors")
+    (editable / INDEX).write_text(json.dumps({"weight_map": {"lm_head.weight": "../outside.safetensors"}}))
+    with pytest.raises(ValueError, match="own folder"):
+        hycore.load(editable, "cpu")
+
+
+@pytest.mark.parametrize("name", ["config.json", "model.safetensors"])
+def test_a_truncated_or_absent_file_is_named(editable, name):
+    path = editable / name
+    path.write_bytes(path.read_bytes()[:-10])
+    with pytest.raises(ValueError, match=name):
+        hycore.load(editable, "cpu")
+    path.unlink()
+    with pytest.raises(FileNotFoundError, match=name):
+        hycore.load(editable, "cpu")
+
+
+@pytest.fixture
+def hub(editable, tmp_path, monkeypatch):
+    """A stand-in for the hub that has one model. Returns the folder that it downloads to."""
+    downloads = tmp_path / "downloads"
+    downloads.mkdir()
+
+    def snapshot_download(repo_id, allow_patterns):
+        if repo_id != "someone/small":
+            raise OSError("no such repository")
+        for pattern in allow_patterns:
+            for path in editable.glob(pattern):
+                shutil.copy(path, downloads)
+        return str(downloads)
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)
+    return downloads
+
+
+def test_a_hub_id_is_downloaded(hub, checkpoint):
+    assert_same_weights("someone/small", checkpoint)
+
+
+def test_an_unsupported_model_is_refused_before_its_weights_are_downloaded(hub, editable):
+    edit_config(editable, model_type="llama")
+    with pytest.raises(ValueError, match="llama"):
+        hycore.load("someone/small")
+    assert [path.name for path in hub.iterdir()] == ["config.json"]
+
+
+def test_a_source_that_does_not_exist_is_named(hub, tmp_path):
+    with pytest.raises(FileNotFoundError, match=r"someone/else is not a folder.*no such repository"):
+        hycore.load("someone/else")
+    with pytest.raises(FileNotFoundError, match=r"absent is not a folder$"):
+        hycore.load(str(tmp_path / "absent"))
+
+
+@pytest.mark.parametrize(
+    "arguments", [{"device": "gpu"}, {"device": "cuda:99"}, {"device": "mps"}, {"dtype": torch.int8}], ids=str
+)
+def test_an_unusable_device_or_dtype_is_refused(checkpoint, arguments):
+    with pytest.raises(ValueError, match=f"^{next(iter(arguments))} "):
+        hycore.load(checkpoint, **arguments)
+
+
+def test_importing_hycore_leaves_transformers_out():
+    code = "import sys, hycore; print('transformers' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"
