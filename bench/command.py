@@ -16,6 +16,7 @@ from .selection import DEFAULT_FORMATS, FORMATS, OPERATORS, ROUTINGS, Sweep, sel
 from .shapes import SHAPES, read_shape
 
 RIVALS = {"vllm": "vllm", "compile": "triton"}  # and the package that each needs on a GPU
+OWN_SIZES = "Your own sizes (the others are those of --shape or --config, or else the default's)"
 
 
 def _list_of(choices: Collection[str], note: str) -> Any:
@@ -23,9 +24,7 @@ def _list_of(choices: Collection[str], note: str) -> Any:
 
 
 def _size(text: str) -> Any:
-    return typer.Option(
-        min=1, help=text, rich_help_panel="Your own sizes (the rest are those of --shape, or Hy3's)"
-    )
+    return typer.Option(min=1, metavar="N", help=text, rich_help_panel=OWN_SIZES)
 
 
 def bench(
@@ -45,7 +44,8 @@ def bench(
     ] = None,
     tune: Annotated[bool, typer.Option("--tune", help="Also try several tiles for vLLM's experts.")] = False,
     heads: Annotated[
-        str | None, typer.Option(metavar="Q/KV", help="Query and KV heads, such as 32/4.")
+        str | None,
+        typer.Option(metavar="Q/KV", help="Query and KV heads, such as 32/4.", rich_help_panel=OWN_SIZES),
     ] = None,
     head_size: Annotated[int | None, _size("Channels of a head.")] = None,
     experts: Annotated[int | None, _size("Routed experts.")] = None,

@@ -6,11 +6,12 @@ from pathlib import Path
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import NullLocator, PercentFormatter, StrMethodFormatter
+from matplotlib.ticker import LogLocator, NullLocator, PercentFormatter, StrMethodFormatter
 
 from .report import Report, Row
 
 HEADINGS = "Time per call, µs", "Share of the roofline", "Speed-up over the fastest rival"
+RIVAL_TITLES = {"vllm": "vLLM", "compile": "torch.compile"}
 COLOURS = "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555"
 STYLES = "o-", "s--", "^:", "D-.", "v-", "P--", "X:", "*-.", "<-", ">--"
 
@@ -21,7 +22,7 @@ def draw(report: Report, path: Path) -> None:
     for row in report.rows:
         if "hycore" in row.timings:
             strips[row.operator].append(row)
-    rivals = sorted({name for rows in strips.values() for row in rows for name in row.rivals})
+    rivals = sorted({RIVAL_TITLES[name] for rows in strips.values() for row in rows for name in row.rivals})
 
     figure = Figure(figsize=(13 if rivals else 9.5, 0.8 + 2.3 * len(strips)), layout="constrained")
     title = f"hycore on {report.card}" + (f", against {' and '.join(rivals)}" if rivals else "")
@@ -34,6 +35,7 @@ def draw(report: Report, path: Path) -> None:
             axes.set_title(heading, fontsize=11)
         for axes in grid[-1]:
             axes.set_xlabel("tokens")
+        figure.align_ylabels()
     figure.savefig(path, format="png", dpi=130)
 
 
@@ -43,9 +45,8 @@ def _draw_strip(
     _draw_lines(time, rows, _time)
     time.set_yscale("log")
     time.yaxis.set_major_formatter(StrMethodFormatter("{x:,g}"))
-    if time.get_ylim()[1] < 10 * time.get_ylim()[0]:  # too short a span for powers of ten to label
-        time.set_yscale("linear")
-        time.set_ylim(bottom=0)
+    time.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5), numticks=12))
+    time.yaxis.set_minor_locator(NullLocator())
     time.set_ylabel(operator, fontweight="bold")
 
     _draw_lines(share, rows, lambda row: row.floor_us / _time(row))
@@ -54,9 +55,10 @@ def _draw_strip(
 
     if speed_up:
         _draw_lines(speed_up, rows, _speed_up)
+        low, high = speed_up.get_ylim()
         speed_up.axhspan(0, 1, color="0.93", zorder=0)
         speed_up.axhline(1, color="0.4", linewidth=0.8)
-        speed_up.set_ylim(0, max(1.5, speed_up.get_ylim()[1]))
+        speed_up.set_ylim(min(low, 0.8), max(high + 0.05, 1.2))
         speed_up.yaxis.set_major_formatter(StrMethodFormatter("{x:g}x"))
     (speed_up or share).legend(loc="center left", bbox_to_anchor=(1.01, 0.5), frameon=False, fontsize=9)
 
