@@ -1,6 +1,23 @@
 import pytest
 import torch
 
+MARKERS = {
+    "gpu": "runs on the GPU; added to every test that uses `hopper`, or `device` as cuda",
+    "heavy": "needs gigabytes, many repetitions or compilation",
+    "sanitize": "small, and with the others reaches every kernel: give compute-sanitizer 'gpu and sanitize'",
+}
+
+
+def pytest_configure(config):
+    for name, meaning in MARKERS.items():
+        config.addinivalue_line("markers", f"{name}: {meaning}")
+
+
+def pytest_itemcollected(item):
+    params = item.callspec.params if hasattr(item, "callspec") else {}
+    if "hopper" in item.fixturenames or params.get("device") == "cuda":
+        item.add_marker("gpu")
+
 
 @pytest.fixture(params=["cpu", "cuda"])
 def device(request):
