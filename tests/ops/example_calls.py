@@ -1,0 +1,84 @@
+"""One example of each public operator, for the contract that they all share."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from experts_cases import experts_call, verify_experts
+from op_checks import BF16, FP8
+from rope_cases import rope_call, verify_rope
+from routing_cases import (
+    combine_call,
+    dispatch_call,
+    route_call,
+    shuffled_map,
+    topk_call,
+    verify_combine,
+    verify_dispatch,
+    verify_route_dispatch,
+    verify_selection,
+)
+
+import hycore
+
+WRITTEN = ("k_cache", "v_cache", "out", "out_scale")
+
+
+class Example(NamedTuple):
+    operator: Callable
+    make: Callable
+    """Random keyword arguments, given a device and a token count."""
+    verify: Callable
+    """Checks a result against the FP64 oracle, given the arguments."""
+    scratch_per_token: int = 0
+    """Bytes, beside the index scratch that every operator may take."""
+
+    def run(self, call):
+        """All that a call produces: its result, and the arguments that it writes to."""
+        return self.operator(**call), written(call)
+
+
+def written(call):
+    return [call[name] for name in WRITTEN if name in call]
+
+
+def masked_topk_call(device, tokens):
+    padding_mask = torch.rand(tokens, device=device) < 0.2
+    return topk_call(device, tokens, experts=64, num_groups=4, topk_groups=2, padding_mask=padding_mask)
+
+
+def mapped_route_call(device, tokens):
+    expert_map = shuffled_map(device, 64, 24)
+    return route_call(
+        device, tokens, experts=64, hidden=128, gate=BF16, expert_map=expert_map, local_experts=24
+    )
+
+
+small_rope_call = partial(rope_call, heads=(2, 2), head_dim=64)
+small_experts_call = partial(experts_call, top_k=8, hidden=128, width=64)
+LOGITS = 64 * 4
+# What an unfused path holds: each pick's 16-bit activations and outputs, and FP8 copies of the inputs.
+ACTIVATIONS, FP8_COPIES = 8 * (64 + 128) * 2, 128 + 8 * 64
+
+EXAMPLES = {
+    "rope_norm_store": Example(hycore.rope_norm_store, partial(small_rope_call, gains=BF16), verify_rope),
+    "rope_norm_store-fp8": Example(
+        hycore.rope_norm_store, partial(small_rope_call, cache=FP8, kv_scales=2, quantize_q=True), verify_rope
+    ),
+    "grouped_topk": Example(hycore.grouped_topk, masked_topk_call, verify_selection),
+    "grouped_topk_dispatch": Example(
+        hycore.grouped_topk_dispatch, partial(topk_call, experts=64, dtype=BF16), verify_route_dispatch
+    ),
+    "route": Example(hycore.route, partial(route_call, experts=64, hidden=1024), verify_selection, LOGITS),
+    "route_dispatch": Example(hycore.route_dispatch, mapped_route_call, verify_route_dispatch, LOGITS),
+    "dispatch": Example(hycore.dispatch, partial(dispatch_call, local_experts=24), verify_dispatch),
+    "combine": Example(hycore.combine, partial(combine_call, hidden=32), verify_combine),
+    "fused_experts": Example(hycore.fused_experts, small_experts_call, verify_experts, ACTIVATIONS),
+    "fused_experts-fp8": Example(
+        hycore.fused_experts,
+        partial(small_experts_call, scales="tensor", static="input+hidden", global_experts=12),
+        verify_experts,
+        ACTIVATIONS + FP8_COPIES,
+    ),
+}
