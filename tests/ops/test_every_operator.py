@@ -113,6 +113,17 @@ LAYOUTS = {
 }
 
 
+def assert_right_or_refused(example, call, name):
+    """Only the kernels may refuse a layout, and then before they write anything."""
+    try:
+        result = example.operator(**call)
+    except ValueError as error:
+        assert tensors_in(call)[0].is_cuda and str(error).startswith(name)
+        assert all(map(is_poison, written(call)))
+    else:
+        example.verify(call, result)
+
+
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_views_are_right_or_refused(device, example, layout):
     call = example.make(device, 5)
@@ -121,13 +132,16 @@ def test_views_are_right_or_refused(device, example, layout):
         call |= {} if out_scale is None else {"out_scale": out_scale}
         spoil(written(call))
     for name, varied in variations(call, LAYOUTS[layout]):
-        try:
-            result = example.operator(**varied)
-        except ValueError as error:
-            assert device.type == "cuda" and str(error).startswith(name)
-            assert all(map(is_poison, written(varied)))
-        else:
-            example.verify(varied, result)
+        assert_right_or_refused(example, varied, name)
+
+
+@decode_and_prefill
+def test_expanded_inputs_are_right_or_refused(device, example, tokens):
+    call = example.make(device, tokens)
+    for name, x in call.items():
+        if isinstance(x, torch.Tensor) and x.dim() > 1 and name not in WRITTEN:
+            spoil(written(call))
+            assert_right_or_refused(example, call | {name: x[:1].expand_as(x)}, name)
 
 
 @pytest.mark.parametrize("dtype", [torch.int16, torch.float8_e5m2], ids=str)
