@@ -24,8 +24,8 @@ import hycore
 pytestmark = pytest.mark.timeout(120, method="thread")
 
 CHUNK = 16_384  # tokens that the kernels take at a time
-SWITCHES = [8, 16, 32, 64, 128, 192]  # rows per expert at which the kernels change their design
-ROWS_PER_EXPERT = [4, 12, 24, 48, 100, 160, 300]
+BLOCK_ROWS = [8, 16, 32, 64, 128, 192]  # the kernels take the least that holds a busy expert's rows
+ROWS_PER_EXPERT = [2, 6, 12, 24, 48, 100, 300]  # on average: one for each size of block, and several blocks
 MAIN_FORMATS = [case(), case(scales="tensor"), case(scales="block")]
 FORMATS = [
     case(sanitize=True),
@@ -222,7 +222,8 @@ def test_uneven_experts(device, settings, experts):
 def test_size_bands(hopper, settings):
     call = experts_call(hopper, 4096, experts=128, top_k=8, hidden=512, width=512, **settings)
     exact, slack = exact_experts(call)
-    around_switches = [16 * rows + step for rows in SWITCHES for step in (-1, 1)]
+    # An expert has T / 16 rows on average, and a busy one four deviations more.
+    around_switches = [int(16 * (rows**0.5 - 2) ** 2) + step for rows in BLOCK_ROWS for step in (0, 1)]
     for tokens in [*range(1, 16), *range(16, 4097, 16), *around_switches]:
         assert_rounded(run_experts(of_tokens(call, slice(tokens))), exact[:tokens], slack[:tokens])
 

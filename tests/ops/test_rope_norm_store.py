@@ -79,7 +79,9 @@ def with_slots(call, slots):
 
 @pytest.mark.parametrize("settings", FORMS)
 def test_forms(device, settings):
-    check_rope(rope_call(device, 37, heads=(10, 2), **settings))
+    prefill = 90_000 // settings.get("head_dim", 128)  # enough for each thread to take several heads
+    for tokens in 37, prefill:
+        check_rope(rope_call(device, tokens, heads=(10, 2), **settings))
 
 
 @pytest.mark.parametrize(

@@ -29,7 +29,7 @@ SELECTIONS = [
     case(experts=6, top_k=6, sanitize=True),
     case(experts=6, top_k=2, num_groups=6, topk_groups=3),
     case(experts=33, top_k=1, renormalize=False),
-    case(experts=384, top_k=8),
+    case(experts=384, top_k=8, sanitize=True),
     case(experts=1000, top_k=17, num_groups=10, topk_groups=2),
     case(experts=1024, top_k=32, scoring="softmax", sanitize=True),
     case(experts=1024, top_k=32, num_groups=32, topk_groups=1),
