@@ -1,0 +1,20 @@
+#pragma once
+
+#include "common/gpu.h"
+#include "common/types.h"
+
+namespace hycore {
+
+struct CombineParams {
+  Matrix rows;
+  int row_count, columns;
+  int tokens, top_k;
+  int shared_experts;  // picks that follow each token's `top_k`, and have weight 1
+  const int* inverse;  // [tokens, top_k + shared_experts]
+  Matrix weights;      // [tokens, top_k]
+  Matrix out;
+};
+
+void combine(const CombineParams& params, const Gpu& gpu);
+
+}  // namespace hycore

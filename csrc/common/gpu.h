@@ -1,0 +1,27 @@
+// The GPU and stream that a call runs on.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+namespace hycore {
+
+constexpr int kMaxDevices = 64;
+constexpr int kMaxSharedBytes = 227 * 1024;  // of one block
+constexpr int kSmSharedBytes = 228 * 1024;   // of one SM, which keeps 1 KB of it for each block
+
+struct Gpu {
+  int index;
+  int sms;
+  bool hopper;
+  cudaStream_t stream;
+};
+
+// The facts about a device, which are read once. The stream is left null.
+Gpu describe_gpu(int index);
+
+// Throws if `status` is an error, and clears it so that later calls are not blamed.
+void check_cuda(cudaError_t status, const char* doing);
+
+int knob(const char* name, int fallback);  // TUNING
+
+}  // namespace hycore

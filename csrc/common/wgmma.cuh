@@ -1,0 +1,78 @@
+// Warpgroup products on CuTe's atoms, with FP32 sums: 64 rows of weights by kN tokens by 32 bytes of depth.
+//
+// Tiles in shared memory are 128 bytes wide and swizzled, as `tile_map` writes them. Of the sums, warp w
+// holds rows 16 w to 16 w + 15, and a lane's sum 4 c + 2 h + j is row 8 h + lane / 4 of those, for token 8 c
+// + 2 (lane % 4) + j. So a narrower product uses a prefix of the same registers.
+#pragma once
+
+#define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED
+#include <cute/arch/mma_sm90.hpp>
+#include <cute/layout.hpp>
+
+#include <utility>
+
+#include "common/numerics.cuh"
+#include "common/tensor_map.h"
+
+namespace hycore {
+
+constexpr int kWarpgroup = 128;
+constexpr int kMmaRows = 64;
+constexpr int kMmaBytes = 32;
+constexpr int kMmasPerTile = kSwizzleBytes / kMmaBytes;
+constexpr int kTileAlignment = 8 * kSwizzleBytes;
+
+// The offset of a byte within a swizzled tile.
+__device__ inline uint32_t swizzled(int row, int byte) {
+  return row * kSwizzleBytes + (byte ^ (row % 8 * 16));
+}
+
+// Describes the tile at a shared address. Adding 32 to the address steps along the depth.
+__device__ inline uint64_t tile_descriptor(uint32_t address) {
+  constexpr uint64_t kSwizzle128 = 1ull << 62, kGroupStride = uint64_t(kTileAlignment / 16) << 32;
+  return kSwizzle128 | kGroupStride | (address & 0x3ffff) / 16;
+}
+
+namespace detail {
+
+template <class T>
+using CuteType =
+    std::conditional_t<std::is_same_v<T, bf16>, cute::bfloat16_t,
+                       std::conditional_t<std::is_same_v<T, fp16>, cute::half_t, cute::float_e4m3_t>>;
+
+template <class T, int kN>
+using MmaShape = cute::Shape<cute::Int<kMmaRows>, cute::Int<kN>, cute::Int<kMmaBytes / sizeof(T)>>;
+
+template <class Atom, size_t... kIndex, class... Operands>
+__device__ void issue(std::index_sequence<kIndex...>, float* sums, bool accumulate, Operands... operands) {
+  static_assert(std::extent_v<typename Atom::CRegisters> == sizeof...(kIndex));
+  Atom::fma(operands..., sums[kIndex]..., cute::SM90::GMMA::ScaleOut(accumulate));
+}
+
+}  // namespace detail
+
+// Both operands in shared memory.
+template <class T, int kN>
+__device__ void wgmma(float* sums, uint64_t weights, uint64_t tokens, bool accumulate) {
+  using E = detail::CuteType<T>;
+  using Atom = decltype(cute::SM90::GMMA::ss_op_selector<E, E, float, detail::MmaShape<T, kN>>());
+  detail::issue<Atom>(std::make_index_sequence<kN / 2>{}, sums, accumulate, weights, tokens);
+}
+
+// Weights in registers.
+template <class T, int kN>
+__device__ void wgmma(float* sums, const uint32_t (&weights)[4], uint64_t tokens, bool accumulate) {
+  using E = detail::CuteType<T>;
+  using Atom = decltype(cute::SM90::GMMA::rs_op_selector<E, E, float, detail::MmaShape<T, kN>>());
+  detail::issue<Atom>(std::make_index_sequence<kN / 2>{}, sums, accumulate, weights[0], weights[1],
+                      weights[2], weights[3], tokens);
+}
+
+// Stops the compiler from moving its own uses of the sums across this point.
+template <int kCount>
+__device__ void pin(float* sums) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) cute::warpgroup_fence_operand(sums[i]);
+}
+
+}  // namespace hycore

@@ -1,0 +1,103 @@
+#include "dispatch/binding.h"
+
+#include "fused_experts/fused_experts.h"
+
+namespace hycore {
+namespace {
+
+constexpr int64_t kMaxChannels = 1 << 20;
+
+// Describes `weights` [experts, halves * rows, columns], and tells the form of `scale` from its shape.
+ExpertWeights describe(const Argument& weights, Argument scale, int halves, bool& block_scaled) {
+  const int64_t experts = weights.size(0), rows = weights.size(1) / halves, columns = weights.size(2);
+  const int64_t row_blocks = ceil_div(rows, kScaleBlock), column_blocks = ceil_div(columns, kScaleBlock);
+  const bool fp8 = weights.dtype() == kFP8;
+  require(bool(scale) == fp8, scale.name(), fp8 ? " is needed, because " : " is for FP8, but ",
+          weights.name(), " is ", name_of(weights.dtype()));
+  scale.of({Dtype::Float})
+      .contiguous()
+      .shaped_as_one_of({{experts},
+                         {experts, halves},
+                         {experts, halves * rows},
+                         {experts, halves * rows, 1},
+                         {experts, halves * row_blocks, column_blocks}});
+  const int per_expert = scale.numel() / experts;
+  block_scaled = scale.dim() == 3 && scale.size(1) != halves * rows;
+  return {
+      .data = weights.data(),
+      .expert_stride = weights.stride(0),
+      .row_stride = weights.stride(1),
+      .type = weights.type(),
+      .scale = scale.data<float>(),
+      .per_expert = per_expert,
+      .per_half = per_expert / halves,
+      .per_row = block_scaled ? int(column_blocks) : per_expert > halves,
+  };
+}
+
+std::tuple<Tensor> binding(Call& call, const Tensor& x_, const Tensor& gate_up_, const Tensor& down_,
+                           const Tensor& weights_, const Tensor& ids_, const MaybeTensor& gate_up_scale,
+                           const MaybeTensor& down_scale, const MaybeTensor& expert_map,
+                           const MaybeTensor& input_scale_, const MaybeTensor& hidden_scale_,
+                           int64_t shared_experts) {
+  auto x = call("x", x_).activations().shaped({kAny, kAny});
+  const int64_t tokens = x.size(0), hidden = x.size(1);
+  require(hidden > 0 && hidden <= kMaxChannels, "x must have 1 to ", kMaxChannels, " channels, got ", hidden);
+  auto gate_up = call("gate_up", gate_up_).of({x.dtype(), kFP8}).shaped({kAny, kAny, hidden});
+  const int64_t experts = gate_up.size(0), width = gate_up.size(1) / 2;
+  require(gate_up.size(1) == 2 * width && width > 0 && width <= kMaxChannels,
+          "gate_up must hold the gate rows and as many up rows, got shape ", gate_up.shape());
+  auto down = call("down", down_).of({gate_up.dtype()}).shaped({experts, hidden, width});
+  require(shared_experts >= 0 && shared_experts < std::max<int64_t>(experts, 1) && shared_experts <= kMaxTopK,
+          "shared_experts must be from 0 to ", kMaxTopK, " and fewer than the ", experts, " experts, got ",
+          shared_experts);
+  require_experts("gate_up", experts - shared_experts);
+
+  ExpertsParams p{.x = x.matrix(), .hidden = int(hidden), .width = int(width)};
+  p.picks = {.experts = int(experts), .shared_experts = int(shared_experts)};
+  auto ids = call("ids", ids_).shaped({tokens, kAny});
+  set_ids(p.picks, ids);
+  set_expert_map(p.picks, call("expert_map", expert_map));
+  p.weights = call("weights", weights_).floats().shaped(ids.shape()).dense_rows().matrix();
+
+  bool down_block_scaled;
+  p.gate_up = describe(gate_up, call("gate_up_scale", gate_up_scale), 2, p.block_scaled);
+  p.down = describe(down, call("down_scale", down_scale), 1, down_block_scaled);
+  require(p.block_scaled == down_block_scaled,
+          "down_scale and gate_up_scale must both be per block, or neither");
+  auto static_scale = [&](const char* name, const MaybeTensor& tensor, int64_t most) {
+    require(!tensor || gate_up.dtype() == kFP8, name, " is for FP8, but gate_up is ",
+            name_of(gate_up.dtype()));
+    return call(name, tensor).of({Dtype::Float}).shaped_as_one_of({{}, {1}, {most}}).contiguous();
+  };
+  auto hidden_scale = static_scale("hidden_scale", hidden_scale_, experts);
+  p.input_scale = static_scale("input_scale", input_scale_, 1).data<float>();
+  p.hidden_scale = hidden_scale.data<float>();
+  p.hidden_scale_stride = hidden_scale.numel() > 1;
+
+  if (!call.launches()) return {};
+  require(hidden % 64 == 0, "x must have a hidden size that is a multiple of 64, got ", hidden);
+  require(width % 32 == 0, "gate_up must have a width that is a multiple of 32, got ", width);
+  require(x.stride(0) <= INT32_MAX, "x must have a row stride under 2^31, got ", x.stride(0));
+  for (Argument* rows : {&x, &gate_up, &down}) rows->aligned_rows();
+
+  Tensor out = call.empty({tokens, hidden}, x.dtype());
+  if (tokens == 0) return out;
+  p.out = {out.data_ptr(), hidden, x.type()};
+  Tensor scratch = call.empty({int64_t(fused_experts_scratch_bytes(p, call.gpu()))}, Dtype::Byte);
+  fused_experts(p, scratch.data_ptr(), call.gpu());
+  return out;
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_FRAGMENT(hycore, library) {
+  Operator<binding>::define(
+      library, "fused_experts",
+      "(Tensor x, Tensor gate_up, Tensor down, Tensor weights, Tensor ids, Tensor? gate_up_scale, "
+      "Tensor? down_scale, Tensor? expert_map, Tensor? input_scale, Tensor? hidden_scale, int "
+      "shared_experts)",
+      "Tensor");
+}
+
+}  // namespace hycore

@@ -1,0 +1,188 @@
+// The chain of launches behind `fused_experts`, and the scratch memory that links them:
+//
+//   sort -> [quantise x] -> gate and up -> [quantise hidden] -> down -> combine
+//
+// Long inputs go through it in chunks of tokens, and the last two steps run once for each panel of columns.
+#include "fused_experts/fused_experts.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "combine/combine.h"
+#include "fused_experts/projection.h"
+#include "fused_experts/quantize.h"
+
+namespace hycore {
+namespace {
+
+constexpr int kMaxChunkTokens = 16384;
+
+// The most rows in a block: enough for nearly every expert to read its weights once, and otherwise as few as
+// can be, since each takes room from the weights in the ring.
+int choose_max_rows(const DispatchParams& picks, int tokens) {
+  const int choices = picks.expert_map.data ? picks.mapped_ids : picks.experts - picks.shared_experts;
+  const double mean = double(tokens) * picks.top_k / choices;
+  const double most = std::min<double>(tokens, mean + 4 * std::sqrt(mean) + 4);
+  if (knob("ROWS", 0)) return knob("ROWS", 0);  // TUNING
+  for (int rows : {8, 16, 32, kMaxDecodeRows, 128}) {
+    if (most <= rows) return rows;
+  }
+  return kMaxPrefillRows;
+}
+
+class Chain {
+ public:
+  // Lays out the scratch memory from `base`, which may be null to only measure it.
+  Chain(const ExpertsParams& p, void* base) : p_(p), base_(reinterpret_cast<uintptr_t>(base)) {
+    const int tokens = p.picks.tokens;
+    chunk_ = ceil_div(tokens, ceil_div(tokens, kMaxChunkTokens));
+    const int64_t rows = int64_t(chunk_) * p.picks.picks_per_token();
+    panel_ = std::min(p.hidden, knob("PANEL", p.hidden));
+
+    picks_ = p.picks;
+    BlockList& list = picks_.list;
+    list.max_rows = choose_max_rows(p.picks, chunk_);
+    list.capacity = std::min(rows, p.picks.experts + rows / list.max_rows) + 1;
+    list.counter_count = 1 + ceil_div(p.hidden, panel_);
+    list.counters = take<int>(list.counter_count);
+    list.blocks = take<RowBlock>(list.capacity);
+    picks_.offsets = take<int>(p.picks.experts + 1);
+    picks_.order = take<int>(rows);
+    picks_.inverse = take<int>(rows);
+
+    const Type hidden_type = p.hidden_scale ? Type::kFP8 : p.x.type;
+    hidden_ = take_matrix(rows, p.width, hidden_type);
+    outputs_ = take_matrix(rows, panel_, p.x.type);
+    if (p.gate_up.type == Type::kFP8) {
+      x_fp8_ = take_quantized(chunk_, p.hidden, p.input_scale);
+      if (!p.hidden_scale) hidden_fp8_ = take_quantized(rows, p.width, nullptr);
+    }
+  }
+
+  size_t bytes() const { return bytes_; }
+
+  void run(const Gpu& gpu) const {
+    for (int first = 0; first < p_.picks.tokens; first += chunk_) {
+      run_chunk(first, std::min(chunk_, p_.picks.tokens - first), gpu);
+    }
+  }
+
+ private:
+  template <class T>
+  T* take(size_t count) {
+    const uintptr_t address = base_ + bytes_;
+    bytes_ += round_up(count * sizeof(T), 256);
+    return reinterpret_cast<T*>(address);
+  }
+
+  Matrix take_matrix(int64_t rows, int columns, Type type) {
+    return {take<char>(rows * columns * size_of(type)), columns, type};
+  }
+
+  QuantizeParams take_quantized(int64_t rows, int columns, const float* given_scale) {
+    const bool per_group = p_.block_scaled && !given_scale;
+    return {
+        .columns = columns,
+        .out = take<char>(rows * columns),
+        .given_scale = given_scale,
+        .found_scales =
+            take<float>(given_scale ? 0 : rows * (per_group ? ceil_div(columns, kScaleBlock) : 1)),
+        .per_group = per_group,
+    };
+  }
+
+  // Quantises the input of `projection`, and points it at the result.
+  static void quantize_input(Projection& projection, QuantizeParams q, int rows, const int* live_rows,
+                             const Gpu& gpu) {
+    q.in = projection.in, q.rows = rows, q.live_rows = live_rows;
+    quantize(q, gpu);
+    projection.in = {q.out, q.columns, Type::kFP8};
+    projection.in_scale =
+        q.given_scale
+            ? ActivationScale{q.given_scale}
+            : ActivationScale{q.found_scales, 0, q.per_group ? ceil_div(q.columns, kScaleBlock) : 1, 1};
+    projection.list_is_old = true;
+  }
+
+  static Matrix from(Matrix matrix, int64_t row, int column = 0) {
+    matrix.data = static_cast<char*>(matrix.data) + (row * matrix.stride + column) * size_of(matrix.type);
+    return matrix;
+  }
+
+  void run_chunk(int first, int tokens, const Gpu& gpu) const {
+    DispatchParams picks = picks_;
+    picks.tokens = tokens;
+    picks.ids.data =
+        static_cast<const char*>(picks.ids.data) + int64_t(first) * picks.top_k * (picks.ids.wide ? 8 : 4);
+    dispatch(picks, gpu);
+
+    const int rows = tokens * picks.picks_per_token();
+    const ActivationScale hidden_scale{p_.hidden_scale, p_.hidden_scale_stride};
+    Projection up{
+        .gated = true,
+        .block_scaled = p_.block_scaled,
+        .weights = p_.gate_up,
+        .experts = picks.experts,
+        .channels = p_.width,
+        .depth = p_.hidden,
+        .last_channel = p_.width,
+        .in = from(p_.x, first),
+        .order = picks.order,
+        .picks_per_token = picks.picks_per_token(),
+        .out = hidden_,
+        .out_scale = hidden_scale,
+        .list = picks.list,
+    };
+    if (x_fp8_.columns) quantize_input(up, x_fp8_, tokens, nullptr, gpu);
+    project(up, gpu);
+
+    Projection down{
+        .block_scaled = p_.block_scaled,
+        .weights = p_.down,
+        .experts = picks.experts,
+        .channels = p_.hidden,
+        .depth = p_.width,
+        .in = hidden_,
+        .in_scale = hidden_scale,
+        .out = outputs_,
+        .list = picks.list,
+        .list_is_old = true,
+    };
+    if (hidden_fp8_.columns) quantize_input(down, hidden_fp8_, rows, picks.offsets + picks.experts, gpu);
+    for (; down.first_channel < p_.hidden; down.first_channel = down.last_channel) {
+      down.last_channel = std::min(down.first_channel + panel_, p_.hidden);
+      ++down.list.counters;
+      project(down, gpu);
+      combine({.rows = outputs_,
+               .row_count = rows,
+               .columns = down.last_channel - down.first_channel,
+               .tokens = tokens,
+               .top_k = picks.top_k,
+               .shared_experts = picks.shared_experts,
+               .inverse = picks.inverse,
+               .weights = from(p_.weights, first),
+               .out = from(p_.out, first, down.first_channel)},
+              gpu);
+    }
+  }
+
+  const ExpertsParams& p_;
+  const uintptr_t base_;
+  size_t bytes_ = 0;
+  int chunk_, panel_;
+  DispatchParams picks_;
+  Matrix hidden_, outputs_;
+  QuantizeParams x_fp8_{}, hidden_fp8_{};
+};
+
+}  // namespace
+
+size_t fused_experts_scratch_bytes(const ExpertsParams& params, const Gpu&) {
+  return Chain(params, nullptr).bytes();
+}
+
+void fused_experts(const ExpertsParams& params, void* scratch, const Gpu& gpu) {
+  Chain(params, scratch).run(gpu);
+}
+
+}  // namespace hycore

@@ -1,0 +1,396 @@
+// The grouped product behind both expert projections, at every batch size.
+//
+// Weights take WGMMA's 64 rows and tokens its free axis, whose length is chosen for each tile, so a tile
+// costs what its tokens need. Blocks are persistent and draw tiles (a block of rows by a range of channels)
+// from a counter. None waits for another, so the kernel cannot hang however few of them are resident.
+//
+//   scheduler (1 lane)    draws a tile, posts it in `queue`, and streams its weights into the ring by TMA
+//   gatherers (1-3 warps) copy the tile's activation rows into the same stages, 64 rows to a warp
+//   consumers (1-2 groups) multiply, scale, apply SwiGLU, and store straight from registers
+//
+// A stage is 128 bytes of depth: [weight tiles][activation rows], and the ring takes all the shared memory.
+// Nothing is left for transposing the sums, and nothing is needed: TMA loads the weight rows in an order that
+// leaves each lane with adjacent output channels, and with the gate and the up sum of each.
+#pragma once
+
+#include "common/launch.cuh"
+#include "common/wgmma.cuh"
+#include "fused_experts/projection.h"
+
+namespace hycore::projection {
+
+constexpr int kMaxStages = 16;
+constexpr int kQueueSlots = 4;
+constexpr int kGatherRows = 64;
+
+template <class Element, bool kGated_, bool kBlockScaled_, bool kPrefill_>
+struct Config {
+  using T = Element;
+  static constexpr bool kGated = kGated_, kBlockScaled = kBlockScaled_, kPrefill = kPrefill_;
+  static constexpr bool kFP8 = std::is_same_v<T, fp8>;
+
+  static constexpr int kMaxRows = kPrefill ? kMaxPrefillRows : kMaxDecodeRows;
+  static constexpr int kGroups = kPrefill ? 2 : 1;  // of consumers
+  // Weight tiles for each group. Block scales need a second set of sums; and in decoding, the few long tiles
+  // of the first projection are kept small so that they reach more SMs.
+  static constexpr int kTiles = kBlockScaled || (kGated && !kPrefill) ? 1 : 2;
+  static constexpr int kConsumers = 4 * kGroups, kGatherers = kMaxRows / kGatherRows;  // warps
+  static constexpr int kThreads = 32 * (kConsumers + 1 + kGatherers);
+  static constexpr int kBlocksPerSm = kPrefill ? 1 : 2;
+
+  // A lane's two rows of a weight tile are gate and up of one channel, or else two channels.
+  static constexpr int kLaneChannels = kTiles * (kGated ? 1 : 2);
+  static constexpr int kWarpChannels = 8 * kLaneChannels, kChannels = kConsumers * kWarpChannels;
+  static constexpr int kTileBytes = kGroups * kMmaRows * kSwizzleBytes, kWeightBytes = kTiles * kTileBytes;
+};
+
+struct Params : Projection {
+  CUtensorMap maps[2];  // one for each weight tile
+  int channel_tiles, steps, stages, stage_bytes;
+  Eviction eviction;
+  int debug;  // TUNING
+};
+
+struct alignas(16) Tile {
+  int expert, first_row, rows, channel;  // no rows: the work is done
+};
+
+struct Shared {
+  Tile queue[kQueueSlots];
+  Barrier posted[kQueueSlots], taken[kQueueSlots];
+  Barrier full[kMaxStages], empty[kMaxStages];
+
+  // Called by whole warps.
+  __device__ Tile next_tile(RingCursor& at) {
+    posted[at.slot].wait(at.parity);
+    const Tile tile = queue[at.slot];
+    release(taken[at.slot]);
+    at.advance(kQueueSlots);
+    return tile;
+  }
+
+  static __device__ void release(Barrier& barrier) {
+    __syncwarp();
+    if (lane_index() == 0) barrier.arrive();
+  }
+};
+
+// Under block scales, each stage's activation scales lie behind the ring.
+__device__ inline int scales_offset(const Params& p, int slot) {
+  return p.stages * p.stage_bytes + slot * p.list.max_rows * sizeof(float);
+}
+
+// The row of `p.in` that a row in expert order reads.
+__device__ inline int source_row(const Params& p, int row) {
+  return p.order ? p.order[row] / p.picks_per_token : row;
+}
+
+template <class C>
+__device__ void schedule(const Params& p, Shared& shared, uint32_t ring) {
+  for (int i = 0; i < C::kTiles; ++i) prefetch_tensor_map(p.maps[i]);
+  if (!p.list_is_old) await_predecessor();
+
+  // Short tiles draw the next ticket at once, to hide its latency. Long ones draw late, to balance the load.
+  const bool draw_early = p.steps <= p.stages;
+  auto draw = [&] { return gridDim.x + atomicAdd(p.list.counters, 1); };
+  RingCursor post, at;
+  for (int ticket = blockIdx.x;;) {
+    const int4 block = __ldcg(reinterpret_cast<const int4*>(p.list.blocks) +
+                              min(ticket / p.channel_tiles, p.list.capacity - 1));
+    const Tile tile{block.x, block.y, block.z, p.first_channel + ticket % p.channel_tiles * C::kChannels};
+    if (draw_early) ticket = draw();
+    shared.taken[post.slot].wait(post.parity ^ 1);
+    shared.queue[post.slot] = tile;
+    shared.posted[post.slot].arrive();
+    post.advance(kQueueSlots);
+    if (tile.rows == 0) return;
+
+    for (int step = 0; step < p.steps; ++step, at.advance(p.stages)) {
+      shared.empty[at.slot].wait(at.parity ^ 1);
+      shared.full[at.slot].arrive_expecting(C::kWeightBytes);
+#pragma unroll
+      for (int i = 0; i < C::kTiles; ++i) {
+        const int column = step * (kSwizzleBytes / sizeof(typename C::T));
+        tma_load(ring + at.slot * p.stage_bytes + i * C::kTileBytes, p.maps[i], shared.full[at.slot],
+                 {column, 0, 0, tile.channel / C::kWarpChannels, tile.expert}, p.eviction);
+      }
+    }
+    if (!draw_early) ticket = draw();
+  }
+}
+
+// Eight lanes copy a row. Rows past the tile's last keep stale data, which reaches only sums that are
+// dropped.
+template <class C>
+__device__ void gather(const Params& p, Shared& shared, uint32_t ring, int gatherer) {
+  const int lane = lane_index(), first = gatherer * kGatherRows;
+  const int team = lane / 8,
+            own = lane % 8 * 4 + team;  // a team copies every fourth row, and keeps their sources
+  const int row_bytes = p.depth * sizeof(typename C::T);
+  const uint32_t stride = p.in.stride * sizeof(typename C::T);
+  RingCursor post, at;
+  for (Tile tile; (tile = shared.next_tile(post)).rows > 0;) {
+    const int rows = tile.rows - first;
+    int sources[2];  // of rows `own` and `own + 32`
+#pragma unroll
+    for (int i = 0; i < 2; ++i)
+      sources[i] = 32 * i + own < rows ? source_row(p, tile.first_row + first + 32 * i + own) : 0;
+
+    for (int step = 0; step < p.steps; ++step, at.advance(p.stages)) {
+      const int byte = step * kSwizzleBytes + lane % 8 * 16;
+      const bool present = byte < row_bytes;
+      const char* from = static_cast<const char*>(p.in.data) + (present ? byte : 0);
+      const uint32_t to = ring + at.slot * p.stage_bytes + C::kWeightBytes + first * kSwizzleBytes;
+      shared.empty[at.slot].wait(at.parity ^ 1);
+#pragma unroll
+      for (int base = 0; base < kGatherRows; base += 16) {
+        if (base >= rows) break;
+#pragma unroll
+        for (int pass = base; pass < base + 16; pass += 4) {
+          const uint32_t source = __shfl_sync(kAllLanes, sources[pass / 32], pass / 4 % 8, 8);
+          const uint32_t offset = pass / 8 * kTileAlignment + swizzled(pass % 8 + team, lane % 8 * 16);
+          if (pass < rows - team) copy_async(to + offset, from + uint64_t(source) * stride, present);
+        }
+      }
+      if constexpr (C::kBlockScaled) {
+        const ActivationScale& scale = p.in_scale;
+#pragma unroll
+        for (int i = 0; i < 2; ++i) {
+          if (32 * i + own >= rows) break;
+          copy_async(ring + scales_offset(p, at.slot) + (first + 32 * i + own) * sizeof(float),
+                     scale.data + tile.expert * scale.per_expert + int64_t(sources[i]) * scale.per_row +
+                         step * scale.per_group);
+        }
+      }
+      shared.full[at.slot].arrive_after_copies();
+    }
+  }
+  asm volatile("cp.async.wait_all;" ::: "memory");
+}
+
+template <class C>
+class Consumer {
+ public:
+  __device__ Consumer(const Params& p, Shared& shared, const char* ring)
+      : p_(p), shared_(shared), ring_(ring) {}
+
+  __device__ void run() {
+    RingCursor post;
+    while ((tile_ = shared_.next_tile(post)).rows > 0) {
+      channel_ = tile_.channel + warp_ * C::kWarpChannels + lane_index() / 4 * C::kLaneChannels;
+      if (tile_.channel + warp_ / 4 * 4 * C::kWarpChannels >= p_.last_channel) {
+        pass_over();
+        continue;
+      }
+      load_scales();
+      multiply_fitted<C::kPrefill ? 16 : 8>();
+      if (channel_ >= p_.last_channel || (p_.debug & 1)) continue;
+      if constexpr (kScaledAfter) {
+        p_.in_scale.per_row ? store_in_any_type<true>() : store_in_any_type<false>();
+      } else {
+        store_in_any_type<false>();
+      }
+    }
+  }
+
+ private:
+  using T = typename C::T;
+  static constexpr bool kScaledAfter = C::kFP8 && !C::kBlockScaled;
+
+  // For a group whose channels all lie past the end.
+  __device__ void pass_over() {
+    for (int step = 0; step < p_.steps; ++step, at_.advance(p_.stages)) {
+      shared_.full[at_.slot].wait(at_.parity);
+      Shared::release(shared_.empty[at_.slot]);
+    }
+  }
+
+  // Where the scale of the lane's row `half` of weight tile `i` is.
+  __device__ const float* weight_scale(int i, int half) const {
+    const ExpertWeights& w = p_.weights;
+    const int channel = min(channel_ + (C::kGated ? i : 2 * i + half), p_.channels - 1);
+    return w.scale + int64_t(tile_.expert) * w.per_expert + (C::kGated ? half * w.per_half : 0) +
+           (C::kBlockScaled ? channel / kScaleBlock : channel) * w.per_row;
+  }
+
+  // Requested before the product, and first used after it.
+  __device__ void load_scales() {
+    if constexpr (kScaledAfter) {
+      const ActivationScale& scale = p_.in_scale;
+#pragma unroll
+      for (int i = 0; i < 2 * C::kTiles; ++i) weight_scales_[i] = *weight_scale(i / 2, i % 2);
+      row_scales_[0] = scale.data[tile_.expert * scale.per_expert];
+#pragma unroll
+      for (int i = 0; i < C::kMaxRows / 32; ++i) {
+        const int row = 32 * i + lane_index();
+        if (scale.per_row && row < tile_.rows)
+          row_scales_[i] = scale.data[source_row(p_, tile_.first_row + row)];
+      }
+    }
+    if (C::kGated && C::kFP8)
+      out_scale_ = p_.out_scale.data ? p_.out_scale.data[tile_.expert * p_.out_scale.per_expert] : 1.f;
+  }
+
+  // Runs the narrowest product that holds the tile's rows.
+  template <int kN>
+  __device__ void multiply_fitted() {
+    if constexpr (kN < C::kMaxRows) {
+      if (tile_.rows > kN) return multiply_fitted < kN<64 ? 2 * kN : kN + 16>();
+    }
+    if constexpr (C::kBlockScaled) {
+      multiply_blocks<kN>();
+    } else {
+      multiply<kN>();
+    }
+  }
+
+  // Waits for the next stage and starts its products.
+  template <int kN, int kSums>
+  __device__ void issue_stage(float (&sums)[C::kTiles][kSums], bool accumulate) {
+    const uint32_t stage = shared_address(ring_) + at_.slot * p_.stage_bytes;
+    const uint64_t weights = tile_descriptor(stage + warp_ / 4 * kMmaRows * kSwizzleBytes);
+    const uint64_t rows = tile_descriptor(stage + C::kWeightBytes);
+    shared_.full[at_.slot].wait(at_.parity);
+    if (!(p_.debug & 2))    // TUNING
+      fence_async_proxy();  // the rows came by ordinary copies
+    cute::warpgroup_arrive();
+#pragma unroll
+    for (int byte = 0; byte < kSwizzleBytes; byte += kMmaBytes) {
+#pragma unroll
+      for (int i = 0; i < C::kTiles; ++i) {
+        wgmma<T, kN>(sums[i], weights + (i * C::kTileBytes + byte) / 16, rows + byte / 16,
+                     accumulate || byte > 0);
+      }
+    }
+    cute::warpgroup_commit_batch();
+  }
+
+  template <int kN>
+  __device__ void multiply() {
+    int previous = 0;
+    for (int step = 0; step < p_.steps; ++step, at_.advance(p_.stages)) {
+      issue_stage<kN>(sums_, step > 0);
+      cute::warpgroup_wait<1>();
+      if (step > 0) Shared::release(shared_.empty[previous]);
+      previous = at_.slot;
+    }
+    cute::warpgroup_wait<0>();
+    Shared::release(shared_.empty[previous]);
+#pragma unroll
+    for (auto& sums : sums_) pin<kN / 2>(sums);
+  }
+
+  // A stage is one block of scales deep, so each stage's product is scaled and added outside the tensor
+  // cores.
+  template <int kN>
+  __device__ void multiply_blocks() {
+    const float* scales[2] = {weight_scale(0, 0), weight_scale(0, 1)};
+    float part[1][kN / 2];
+#pragma unroll
+    for (int i = 0; i < kN / 2; ++i) sums_[0][i] = 0.f;
+    for (int step = 0; step < p_.steps; ++step, at_.advance(p_.stages)) {
+      const float of_weights[2] = {scales[0][step], scales[C::kGated][step]};
+      issue_stage<kN>(part, false);
+      cute::warpgroup_wait<0>();
+      pin<kN / 2>(part[0]);
+      const float2* of_rows =
+          reinterpret_cast<const float2*>(ring_ + scales_offset(p_, at_.slot)) + lane_index() % 4;
+#pragma unroll
+      for (int i = 0; i < kN / 2; i += 2) {
+        const float2 pair = of_rows[i / 4 * 4];
+        const float weight = of_weights[C::kGated ? i / 2 % 2 : 0];
+        sums_[0][i] += part[0][i] * (weight * pair.x);
+        sums_[0][i + 1] += part[0][i + 1] * (weight * pair.y);
+      }
+      Shared::release(shared_.empty[at_.slot]);
+    }
+  }
+
+  template <bool kRowScales>
+  __device__ void store_in_any_type() {
+    if constexpr (!C::kFP8) {
+      store<T, kRowScales>();
+    } else if (C::kGated && p_.out.type == Type::kFP8) {
+      store<fp8, kRowScales>();
+    } else {
+      p_.out.type == Type::kBF16 ? store<bf16, kRowScales>() : store<fp16, kRowScales>();
+    }
+  }
+
+  template <class Out, bool kRowScales>
+  __device__ void store() {
+    float factors[2 * C::kTiles];
+#pragma unroll
+    for (int i = 0; i < 2 * C::kTiles; ++i) {
+      factors[i] = kScaledAfter ? weight_scales_[i] * (kRowScales ? 1.f : row_scales_[0]) : 1.f;
+      if (std::is_same_v<Out, fp8> && i % 2) factors[i] *= reciprocal(out_scale_);
+    }
+    const int own_row = lane_index() % 4 * 2, rows = tile_.rows - own_row, stride = p_.out.stride;
+    Out* out = static_cast<Out*>(p_.out.data) + int64_t(tile_.first_row + own_row) * stride + channel_ -
+               p_.first_channel;
+#pragma unroll
+    for (int n = 0; n < C::kMaxRows / 4; ++n) {  // the lane's rows
+      const int row = n / 2 * 8 + n % 2, at = n / 2 * 4 + n % 2;
+      if (row % (C::kPrefill ? 16 : 8) == 0 && row >= tile_.rows) break;
+      const float scale =
+          kRowScales ? __shfl_sync(kAllLanes, row_scales_[row / 32], own_row + row % 32) : 1.f;
+      float values[C::kLaneChannels];
+#pragma unroll
+      for (int i = 0; i < C::kTiles; ++i) {
+        const float a = sums_[i][at] * factors[2 * i] * scale,
+                    b = sums_[i][at + 2] * factors[2 * i + 1] * scale;
+        if constexpr (C::kGated) {
+          values[i] = a * reciprocal(1.f + exp2_fast(-M_LOG2Ef * a)) * b;
+        } else {
+          values[2 * i] = a, values[2 * i + 1] = b;
+        }
+      }
+      if (row < rows) store_as<Out, C::kLaneChannels>(out + row * stride, values);
+    }
+  }
+
+  const Params& p_;
+  Shared& shared_;
+  const char* ring_;
+  const int warp_ = warp_index();
+  RingCursor at_;
+  Tile tile_;
+  int channel_;  // the lane's first
+  float sums_[C::kTiles][C::kMaxRows / 2];
+  float weight_scales_[2 * C::kTiles], out_scale_;
+  float row_scales_[C::kMaxRows / 32];  // of rows `lane`, `lane + 32` and so on; or first of all rows
+};
+
+template <class C>
+__global__ void __launch_bounds__(C::kThreads, C::kBlocksPerSm)
+    projection_kernel(const __grid_constant__ Params p) {
+  extern __shared__ __align__(kTileAlignment) char ring[];
+  __shared__ Shared shared;
+  if (threadIdx.x < kQueueSlots) {
+    shared.posted[threadIdx.x].init(1);
+    shared.taken[threadIdx.x].init(C::kConsumers + C::kGatherers);
+  }
+  if (threadIdx.x < p.stages) {
+    shared.full[threadIdx.x].init(1 + 32 * C::kGatherers);
+    shared.empty[threadIdx.x].init(C::kConsumers);
+  }
+  fence_async_proxy();
+  __syncthreads();
+
+  const int producer = warp_index() - C::kConsumers;
+  if (producer < 0) {
+    if constexpr (C::kPrefill) grow_registers<232>();
+    take_turn();
+    Consumer<C>(p, shared, ring).run();
+  } else {
+    if constexpr (C::kPrefill) shrink_registers<40>();
+    if (producer > 0) {
+      await_predecessor();
+      gather<C>(p, shared, shared_address(ring), producer - 1);
+    } else if (lane_index() == 0) {
+      schedule<C>(p, shared, shared_address(ring));
+    }
+  }
+}
+
+}  // namespace hycore::projection

@@ -1,0 +1,151 @@
+#include <cmath>
+
+#include "common/operator.h"
+#include "rope_norm_store/rope_norm_store.h"
+
+namespace hycore {
+namespace {
+
+// Reads `count` heads of a [T, H D] or [T, H, D] tensor, starting at head `first`.
+void read_from(RopeParams::Heads& heads, const Argument& source, int64_t head_dim, int64_t first,
+               int64_t count) {
+  heads.count = count;
+  heads.in_token = source.stride(0);
+  heads.in_head = source.dim() == 3 ? source.stride(1) : head_dim;
+  heads.in = source.data<char>() + first * heads.in_head * size_of(source.type());
+}
+
+// Writes to a [T, H, D] or [pages, page_size, H, D] tensor.
+void write_to(RopeParams::Heads& heads, const Argument& target, Argument scale, int64_t kv_heads) {
+  heads.out = target.data();
+  heads.out_page = target.stride(0);
+  heads.out_token = target.stride(target.dim() - 3);
+  heads.out_head = target.stride(target.dim() - 2);
+  heads.fp8 = target.type() == Type::kFP8;
+
+  scale.of({Dtype::Float}).contiguous();
+  if (!scale) return;
+  require(heads.fp8, scale.name(), " is for FP8, but ", target.name(), " is ", name_of(target.dtype()));
+  const int64_t count = scale.numel();
+  require(scale.dim() <= 1 &&
+              (count == 1 || count == heads.count || (count == kv_heads && heads.count % count == 0)),
+          scale.name(), " must hold one value, or one for each head, got shape ", scale.shape());
+  heads.scale = scale.data<float>();
+  heads.heads_per_scale = heads.count / count;
+}
+
+std::tuple<> binding(Call& call, const Tensor& q_, const MaybeTensor& k_, const MaybeTensor& v_,
+                     const Tensor& positions_, const MaybeTensor& slots_, const Tensor& table_,
+                     const Tensor& k_cache_, const Tensor& v_cache_, const MaybeTensor& q_weight,
+                     const MaybeTensor& k_weight, double eps, bool norm_first, bool interleaved,
+                     const MaybeTensor& k_scale, const MaybeTensor& v_scale, bool quantize_q,
+                     const MaybeTensor& q_scale, int64_t padding_slot, const Tensor& out_,
+                     const MaybeTensor& out_scale_) {
+  const bool packed = !k_;
+  require(packed == !v_, "qkv must be one tensor or three");
+  auto q =
+      call(packed ? "qkv" : "qkv[0]", q_).activations().shaped_as_one_of({{kAny, kAny}, {kAny, kAny, kAny}});
+  const Dtype dtype = q.dtype();
+  const int64_t tokens = q.size(0);
+
+  auto cache = [&](const char* name, const Tensor& tensor, Shape shape) {
+    return call(name, tensor).of({dtype, kFP8, Dtype::Byte}).shaped(shape).writable();
+  };
+  auto k_cache = cache("k_cache", k_cache_, {kAny, kAny, kAny, kAny});
+  auto v_cache = cache("v_cache", v_cache_, k_cache.shape());
+  const int64_t kv_heads = k_cache.size(2), head_dim = k_cache.size(3);
+  const int64_t cache_slots = k_cache.size(0) * k_cache.size(1);
+  require(kv_heads > 0 && head_dim > 0 && cache_slots <= INT32_MAX,
+          "k_cache must have heads, channels and under 2^31 slots, got shape ", k_cache.shape());
+
+  const int64_t in_heads = q.dim() == 3 ? q.size(1) : q.size(1) / head_dim;
+  const int64_t q_heads = packed ? in_heads - 2 * kv_heads : in_heads;
+  require(q_heads > 0 && q.size(q.dim() - 1) == (q.dim() == 3 ? 1 : in_heads) * head_dim, q.name(),
+          " must hold more than ", in_heads - q_heads, " whole heads of ", head_dim,
+          " channels, to match k_cache; got shape ", q.shape());
+  require(tokens * in_heads <= INT32_MAX / 2, q.name(), " must hold under 2^30 heads in all, got shape ",
+          q.shape());
+  auto separate = [&](const char* name, const MaybeTensor& tensor) {
+    return call(name, tensor)
+        .of({dtype})
+        .shaped_as_one_of({{tokens, kv_heads * head_dim}, {tokens, kv_heads, head_dim}});
+  };
+  auto k = separate("qkv[1]", k_), v = separate("qkv[2]", v_);
+
+  auto positions = call("positions", positions_).integers().shaped({tokens});
+  auto slots = call("slot_mapping", slots_).integers().shaped({kAny});
+  require(slots.numel() <= tokens, "slot_mapping must have at most one slot for each of the ", tokens,
+          " tokens, got ", slots.numel());
+  auto table = call("table", table_).of({Dtype::Float, dtype}).shaped({kAny, kAny});
+  const int64_t rotary_dim = table.size(1);
+  require(table.numel() > 0 && rotary_dim % 2 == 0 && rotary_dim <= head_dim,
+          "table must have positions, and an even width of at most ", head_dim, ", got shape ",
+          table.shape());
+  require(eps >= 0 && std::isfinite(eps), "eps must be finite and not negative, got ", eps);
+
+  auto out = call("out", out_).shaped({tokens, q_heads, head_dim}).writable();
+  quantize_q ? out.of({kFP8}) : out.of({dtype});
+  require(quantize_q || !q_scale, "q_scale needs quantize_q=True");
+  auto out_scale = call("out_scale", out_scale_).of({Dtype::Float}).shaped({tokens, q_heads}).writable();
+  require(bool(out_scale) == (quantize_q && !q_scale), "out_scale goes with quantize_q=True and no q_scale");
+
+  if (call.launches()) {
+    require(head_dim % kRopeChannelsPerLane == 0 && head_dim <= kRopeMaxHeadDim,
+            "k_cache must have a head size that is a multiple of 16, up to 512, got ", head_dim);
+    require(rotary_dim % kRopeChannelsPerLane == 0, "table must have a width that is a multiple of 16, got ",
+            rotary_dim);
+  }
+  for (Argument* rows : {&q, &k, &v, &k_cache, &v_cache, &table, &out}) rows->aligned_rows();
+
+  RopeParams p{
+      .type = q.type(),
+      .tokens = int(tokens),
+      .head_dim = int(head_dim),
+      .positions = positions.indices(),
+      .table = table.matrix(),
+      .max_positions = table.size(0),
+      .rotary_dim = int(rotary_dim),
+      .eps = float(eps),
+      .norm_first = norm_first,
+      .interleaved = interleaved,
+      .slots = slots.indices(),
+      .slot_count = int(slots ? slots.numel() : tokens),
+      .page_size = int(k_cache.size(1)),
+      .cache_slots = int(cache_slots),
+      .padding_slot = padding_slot,
+      .q_scales = out_scale.data<float>(),
+      .q_scales_token = out_scale.stride(0),
+      .q_scales_head = out_scale.stride(1),
+  };
+  auto& [q_part, k_part, v_part] = p.heads;
+  read_from(q_part, q, head_dim, 0, q_heads);
+  read_from(k_part, packed ? q : k, head_dim, packed ? q_heads : 0, kv_heads);
+  read_from(v_part, packed ? q : v, head_dim, packed ? q_heads + kv_heads : 0, kv_heads);
+  write_to(q_part, out, call("q_scale", q_scale), kv_heads);
+  write_to(k_part, k_cache, call("k_scale", k_scale), kv_heads);
+  write_to(v_part, v_cache, call("v_scale", v_scale), kv_heads);
+  auto gain = [&](const char* name, const MaybeTensor& tensor) {
+    return call(name, tensor).of({Dtype::Float, dtype}).shaped({head_dim}).aligned_rows().matrix();
+  };
+  q_part.gain = gain("q_weight", q_weight);
+  k_part.gain = gain("k_weight", k_weight);
+
+  if (call.launches() && tokens > 0) rope_norm_store(p, call.gpu());
+  return {};
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_FRAGMENT(hycore, library) {
+  Operator<binding>::define(
+      library, "rope_norm_store",
+      "(Tensor q, Tensor? k, Tensor? v, Tensor positions, Tensor? slot_mapping, Tensor table, "
+      "Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor? q_weight, Tensor? k_weight, float eps, bool "
+      "norm_first, "
+      "bool interleaved, Tensor? k_scale, Tensor? v_scale, bool quantize_q, Tensor? q_scale, int "
+      "padding_slot, "
+      "Tensor(c!) out, Tensor(d!)? out_scale)",
+      "()");
+}
+
+}  // namespace hycore

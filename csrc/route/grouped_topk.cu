@@ -1,0 +1,70 @@
+// Selection from logits in memory, a warp for each token. While one cluster has a warp for every token, it
+// also sorts the picks, straight from the registers that they were chosen in.
+#include "dispatch/sort.cuh"
+#include "route/select.cuh"
+
+namespace hycore {
+namespace {
+
+constexpr int kWarps = 4;
+
+__device__ void prefetch_inputs(const Matrix& logits, const Selection& s, int token) {
+  const int expert = 32 * lane_index();
+  if (token >= s.tokens || expert >= s.experts) return;
+  prefetch_l2(static_cast<const char*>(logits.data) +
+              (token * logits.stride + expert) * size_of(logits.type));
+  if (s.bias && token == 0) prefetch_l2(s.bias + expert);
+}
+
+template <int kPerLane>
+__global__ void __launch_bounds__(32 * kWarps)
+    select_kernel(const Matrix logits, const __grid_constant__ Selection s) {
+  const int token = blockIdx.x * kWarps + warp_index();
+  prefetch_inputs(logits, s, token);
+  take_turn();
+  if (token < s.tokens) select_experts<kPerLane>(s, token, logits, token);
+}
+
+template <int kPerLane>
+__global__ void __launch_bounds__(32 * Sorter::kMaxWarps)
+    select_and_sort_kernel(const Matrix logits, const __grid_constant__ Selection s,
+                           const __grid_constant__ DispatchParams plan) {
+  const Sorter sorter(plan);
+  const int token = sorter.warp();
+  prefetch_inputs(logits, s, token);
+  take_turn();
+
+  const bool live = token < s.tokens && lane_index() < s.top_k;
+  const int bin = token < s.tokens ? sorter.bin_of(select_experts<kPerLane>(s, token, logits, token)) : 0;
+  if (live) sorter.count(bin);
+  sorter.scan();
+  if (token < s.tokens) sorter.place(token * s.top_k + lane_index(), bin, live);
+}
+
+template <int kPerLane>
+void launch_selection(const Matrix& logits, const Selection& s, const DispatchParams* plan, const Gpu& gpu) {
+  if constexpr (kPerLane <= 8) {  // beyond that, a full block has too few registers
+    if (plan && s.tokens <= knob("FUSE", 256)) {
+      const Grid grid = Sorter::grid(*plan, s.tokens, gpu);
+      if (s.tokens <= grid.cluster * grid.threads / 32) {
+        return launch<select_and_sort_kernel<kPerLane>>(grid, gpu, logits, s, *plan);
+      }
+    }
+  }
+  launch<select_kernel<kPerLane>>({ceil_div(s.tokens, kWarps), 32 * kWarps}, gpu, logits, s);
+  if (plan) dispatch(*plan, gpu);
+}
+
+}  // namespace
+
+void grouped_topk(const Matrix& logits, const Selection& s, const DispatchParams* plan, const Gpu& gpu) {
+  const auto launcher = s.experts <= 64    ? launch_selection<2>
+                        : s.experts <= 128 ? launch_selection<4>
+                        : s.experts <= 192 ? launch_selection<6>
+                        : s.experts <= 256 ? launch_selection<8>
+                        : s.experts <= 512 ? launch_selection<16>
+                                           : launch_selection<32>;
+  launcher(logits, s, plan, gpu);
+}
+
+}  // namespace hycore

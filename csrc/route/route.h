@@ -1,0 +1,44 @@
+#pragma once
+
+#include "common/gpu.h"
+#include "common/types.h"
+#include "dispatch/dispatch.h"
+
+namespace hycore {
+
+constexpr int kMaxGroups = 32;
+
+// How a token's logits become its picks, and where those go.
+struct Selection {
+  int tokens, experts, top_k;
+  int groups, kept_groups;
+  bool softmax, renormalize;
+  float scale;
+  const float* bias;
+  const bool* padding;
+  float* weights;  // [tokens, top_k]
+  int* ids;        // [tokens, top_k]
+};
+
+struct Gate {
+  Matrix x, weight;
+  int hidden;
+};
+
+// Selects from logits. With `plan`, whose ids must be those of `selection`, it also dispatches.
+void grouped_topk(const Matrix& logits, const Selection& selection, const DispatchParams* plan,
+                  const Gpu& gpu);
+
+// Whether `route` passes the logits through memory, as it does when no one block sees all the experts.
+bool route_needs_logits(const Gate& gate, const Selection& selection, const Gpu& gpu);
+
+HYCORE_HOST_DEVICE inline int64_t logits_pitch(const Selection& selection) {
+  return round_up(selection.experts, 4);
+}
+
+// The gate product, and then as `grouped_topk`. `logits` is [tokens, logits_pitch] scratch, if that is
+// needed.
+void route(const Gate& gate, float* logits, const Selection& selection, const DispatchParams* plan,
+           const Gpu& gpu);
+
+}  // namespace hycore
