@@ -102,21 +102,29 @@ __device__ inline float exp2_fast(float x) {
   return result;
 }
 
-// Reductions within each aligned group of `lanes` lanes, a power of two.
-__device__ inline float sum_across(float x, int lanes = 32) {
+__device__ inline float sigmoid(float x) { return reciprocal(1.f + exp2_fast(-M_LOG2Ef * x)); }
+
+// Reductions within each aligned group of lanes.
+template <int kLanes = 32>
+__device__ float sum_across(float x) {
 #pragma unroll
-  for (int step = 1; step < 32; step *= 2) {
-    if (step < lanes) x += __shfl_xor_sync(kAllLanes, x, step);
-  }
+  for (int step = 1; step < kLanes; step *= 2) x += __shfl_xor_sync(kAllLanes, x, step);
   return x;
 }
 
-__device__ inline float max_across(float x, int lanes = 32) {
+template <int kLanes = 32>
+__device__ float max_across(float x) {
 #pragma unroll
-  for (int step = 1; step < 32; step *= 2) {
-    if (step < lanes) x = fmaxf(x, __shfl_xor_sync(kAllLanes, x, step));
-  }
+  for (int step = 1; step < kLanes; step *= 2) x = fmaxf(x, __shfl_xor_sync(kAllLanes, x, step));
   return x;
+}
+
+template <int kCount>
+__device__ float largest_magnitude(const float (&x)[kCount]) {
+  float largest[2] = {};  // two chains, for latency
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) largest[i % 2] = fmaxf(largest[i % 2], fabsf(x[i]));
+  return fmaxf(largest[0], largest[1]);
 }
 
 }  // namespace hycore

@@ -4,6 +4,7 @@
 #include <cuda.h>
 
 #include <cstdint>
+#include <type_traits>
 
 namespace hycore {
 
@@ -11,10 +12,24 @@ constexpr unsigned kAllLanes = 0xffffffff;
 
 __device__ inline int lane_index() { return threadIdx.x % 32; }
 
-// The shuffle tells the compiler that the result is the same across the warp.
-__device__ inline int warp_index() { return __shfl_sync(kAllLanes, threadIdx.x / 32, 0); }
+// For a value that is the same across the warp. The compiler then keeps it, and whatever follows from it, in
+// uniform registers, and does not recompute it inside loops. A lone warp issues an instruction only every few
+// cycles, so this decides the speed of the producer and consumer loops.
+template <class T>
+__device__ T uniform(T value) {
+  return __shfl_sync(kAllLanes, value, 0);
+}
+
+__device__ inline int warp_index() { return uniform(threadIdx.x / 32); }
 
 __device__ inline uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+// True in one lane of a converged warp.
+__device__ inline bool elected() {
+  uint32_t chosen;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p; }" : "=r"(chosen));
+  return chosen;
+}
 
 // ---- Dependent launch ----
 //
@@ -41,30 +56,58 @@ __device__ inline void prefetch_l2(const void* address) {
 
 // ---- Clusters ----
 
-__device__ inline void cluster_arrive() { asm volatile("barrier.cluster.arrive;" ::: "memory"); }
-
-// Says only that this block is running, or has finished reading: it publishes no writes.
-__device__ inline void cluster_arrive_relaxed() {
-  asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
-}
+// Publishes no writes: it says only that this thread has finished reading other blocks' memory.
+__device__ inline void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
 
 __device__ inline void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
-// The same shared variable in another block of the cluster.
+// After this, each block can read what the others wrote to their own shared memory. Ordering nothing else
+// makes it much cheaper than a full cluster barrier.
+__device__ inline void cluster_share() {
+  asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
+  cluster_arrive();
+  cluster_wait();
+}
+
+// Reads the same shared variable in another block of the cluster.
 template <class T>
-__device__ T* in_block(T* pointer, int rank) {
-  return static_cast<T*>(__cluster_map_shared_rank(pointer, rank));
+__device__ T load_from_block(const T* pointer, int rank) {
+  uint32_t address;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(address) : "r"(shared_address(pointer)), "r"(rank));
+  T value;
+  if constexpr (std::is_same_v<T, int>) {
+    asm volatile("ld.shared::cluster.b32 %0, [%1];" : "=r"(value) : "r"(address) : "memory");
+  } else {
+    asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];" : "=f"(value.x), "=f"(value.y), "=f"(value.z), "=f"(value.w) : "r"(address) : "memory");
+  }
+  return value;
 }
 
 // ---- Barriers ----
 
+// An mbarrier in shared memory, or the first of an array of them.
 class Barrier {
  public:
+  // Called by whole warps.
+  __device__ explicit Barrier(uint64_t* state) : address_(uniform(shared_address(state))) {}
+
+  __device__ Barrier operator[](int index) const {
+    Barrier other = *this;
+    other.address_ += index * sizeof(uint64_t);
+    return other;
+  }
+
   __device__ void init(int arrivals) {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals) : "memory");
   }
   __device__ void arrive() {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
+  }
+
+  // Arrives once for a whole warp.
+  __device__ void arrive_as_warp() {
+    __syncwarp();
+    if (elected()) arrive();
   }
 
   // Arrives, and holds the phase open until `bytes` of bulk copies have landed.
@@ -87,10 +130,10 @@ class Barrier {
         : "memory");
   }
 
-  __device__ uint32_t address() const { return shared_address(&state_); }
+  __device__ uint32_t address() const { return address_; }
 
  private:
-  uint64_t state_;
+  uint32_t address_;
 };
 
 // Orders this thread's view of shared memory between ordinary accesses and those of TMA and WGMMA.
@@ -112,14 +155,21 @@ struct RingCursor {
 enum class Eviction : uint64_t { kNormal = 0x1000000000000000, kFirst = 0x12f0000000000000 };
 
 // Copies 16 bytes, or writes zeros unless `present`.
-__device__ inline void copy_async(uint32_t shared, const void* global, bool present) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared), "l"(global),
-               "r"(present ? 16 : 0)
-               : "memory");
+__device__ inline void copy_async(uint32_t shared, const void* global, bool present = true) {
+  asm volatile("{ .reg .pred absent; setp.eq.u32 absent, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, absent; }"
+               ::"r"(shared), "l"(global), "r"(uint32_t(present)) : "memory");
 }
 
-__device__ inline void copy_async(uint32_t shared, const float* global) {
+__device__ inline void copy_float_async(uint32_t shared, const float* global) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared), "l"(global) : "memory");
+}
+
+__device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits until at most `kPending` of this thread's committed groups of copies are still in flight.
+template <int kPending>
+__device__ void await_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
 __device__ inline void prefetch_tensor_map(const CUtensorMap& map) {
@@ -131,7 +181,7 @@ __device__ inline void tma_prefetch(const CUtensorMap& map, int x, int y) {
                : "memory");
 }
 
-__device__ inline void tma_load(uint32_t shared, const CUtensorMap& map, Barrier& full, int x, int y) {
+__device__ inline void tma_load(uint32_t shared, const CUtensorMap& map, Barrier full, int x, int y) {
   asm volatile(
       "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4}], "
       "[%2];" ::"r"(shared),
@@ -139,7 +189,7 @@ __device__ inline void tma_load(uint32_t shared, const CUtensorMap& map, Barrier
       : "memory");
 }
 
-__device__ inline void tma_load(uint32_t shared, const CUtensorMap& map, Barrier& full, const int (&at)[5],
+__device__ inline void tma_load(uint32_t shared, const CUtensorMap& map, Barrier full, const int (&at)[5],
                                 Eviction eviction) {
   asm volatile(
       "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
@@ -150,6 +200,12 @@ __device__ inline void tma_load(uint32_t shared, const CUtensorMap& map, Barrier
 }
 
 // ---- Registers ----
+
+// `base + index * stride`, as the one instruction that it should be.
+__device__ inline const char* offset_by(const char* base, uint32_t index, uint32_t stride) {
+  asm volatile("mad.wide.u32 %0, %1, %2, %0;" : "+l"(base) : "r"(index), "r"(stride));
+  return base;
+}
 
 template <int kRegisters>
 __device__ void shrink_registers() {

@@ -44,6 +44,6 @@ HYCORE_HOST_DEVICE constexpr A round_up(A a, B b) {
   return ceil_div(a, b) * b;
 }
 
-constexpr int ceil_pow2(int n) { return n <= 1 ? 1 : 2 * ceil_pow2(ceil_div(n, 2)); }
+HYCORE_HOST_DEVICE constexpr int ceil_pow2(int n) { return n <= 1 ? 1 : 2 * ceil_pow2(ceil_div(n, 2)); }
 
 }  // namespace hycore

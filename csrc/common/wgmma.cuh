@@ -19,7 +19,6 @@ namespace hycore {
 constexpr int kWarpgroup = 128;
 constexpr int kMmaRows = 64;
 constexpr int kMmaBytes = 32;
-constexpr int kMmasPerTile = kSwizzleBytes / kMmaBytes;
 constexpr int kTileAlignment = 8 * kSwizzleBytes;
 
 // The offset of a byte within a swizzled tile.
@@ -27,11 +26,28 @@ __device__ inline uint32_t swizzled(int row, int byte) {
   return row * kSwizzleBytes + (byte ^ (row % 8 * 16));
 }
 
-// Describes the tile at a shared address. Adding 32 to the address steps along the depth.
-__device__ inline uint64_t tile_descriptor(uint32_t address) {
-  constexpr uint64_t kSwizzle128 = 1ull << 62, kGroupStride = uint64_t(kTileAlignment / 16) << 32;
-  return kSwizzle128 | kGroupStride | (address & 0x3ffff) / 16;
-}
+// A tile in shared memory, as WGMMA addresses it.
+class TileDescriptor {
+ public:
+  __device__ explicit TileDescriptor(uint32_t address) : start_((address & 0x3ffff) / 16) {}
+
+  // Another tile, or for multiples of 32 below 128, a step along the depth.
+  __device__ TileDescriptor operator+(uint32_t bytes) const {
+    TileDescriptor other = *this;
+    other.start_ += bytes / 16;
+    return other;
+  }
+
+  __device__ uint64_t bits() const {
+    constexpr uint32_t kSwizzle128 = 1u << 30, kGroupStride = kTileAlignment / 16;
+    uint64_t bits;
+    asm("mov.b64 %0, {%1, %2};" : "=l"(bits) : "r"(start_), "n"(kSwizzle128 | kGroupStride));
+    return bits;
+  }
+
+ private:
+  uint32_t start_;
+};
 
 namespace detail {
 
@@ -53,19 +69,19 @@ __device__ void issue(std::index_sequence<kIndex...>, float* sums, bool accumula
 
 // Both operands in shared memory.
 template <class T, int kN>
-__device__ void wgmma(float* sums, uint64_t weights, uint64_t tokens, bool accumulate) {
+__device__ void wgmma(float* sums, TileDescriptor weights, TileDescriptor tokens, bool accumulate) {
   using E = detail::CuteType<T>;
   using Atom = decltype(cute::SM90::GMMA::ss_op_selector<E, E, float, detail::MmaShape<T, kN>>());
-  detail::issue<Atom>(std::make_index_sequence<kN / 2>{}, sums, accumulate, weights, tokens);
+  detail::issue<Atom>(std::make_index_sequence<kN / 2>{}, sums, accumulate, weights.bits(), tokens.bits());
 }
 
 // Weights in registers.
 template <class T, int kN>
-__device__ void wgmma(float* sums, const uint32_t (&weights)[4], uint64_t tokens, bool accumulate) {
+__device__ void wgmma(float* sums, const uint32_t (&weights)[4], TileDescriptor tokens, bool accumulate) {
   using E = detail::CuteType<T>;
   using Atom = decltype(cute::SM90::GMMA::rs_op_selector<E, E, float, detail::MmaShape<T, kN>>());
   detail::issue<Atom>(std::make_index_sequence<kN / 2>{}, sums, accumulate, weights[0], weights[1],
-                      weights[2], weights[3], tokens);
+                      weights[2], weights[3], tokens.bits());
 }
 
 // Stops the compiler from moving its own uses of the sums across this point.

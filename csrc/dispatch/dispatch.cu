@@ -1,42 +1,48 @@
-// Sorts ids that are already in memory. Each warp reads its range twice, the second time from L1.
+// Sorts ids that are already in memory. A warp's range stays in registers if it is one batch, or else is read twice.
 #include "dispatch/sort.cuh"
 
 namespace hycore {
 namespace {
 
-constexpr int kBatch = 4;  // loads in flight for each lane
-
-__global__ void __launch_bounds__(32 * Sorter::kMaxWarps)
-    dispatch_kernel(const __grid_constant__ DispatchParams p, const int per_warp) {
+template <int kBatch>  // rounds of 32 picks
+__global__ void __launch_bounds__(32 * Sorter::kMaxWarps) dispatch_kernel(const __grid_constant__ DispatchParams p, const int per_warp) {
   const Sorter sorter(p);
   const int first = sorter.warp() * per_warp, last = min(first + per_warp, p.tokens * p.picks_per_token());
   take_turn();
 
-  auto for_each_round = [&](auto visit) {
-    for (int base = first; base < last; base += 32 * kBatch) {
-      int64_t ids[kBatch];
-      int shared[kBatch];  // which of the shared experts, or negative
+  int bins[kBatch];
+  auto pick = [&](int base, int round) { return base + 32 * round + lane_index(); };
+  auto load = [&](int base) {
+    int64_t ids[kBatch];
+    int shared[kBatch];  // which of the shared experts, or negative
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        const int pick = base + 32 * i + lane_index();
-        const int token = p.shared_experts ? pick / p.picks_per_token() : 0;
-        shared[i] = p.shared_experts ? pick - token * p.picks_per_token() - p.top_k : -1;
-        ids[i] = pick < last && shared[i] < 0 ? load_index(p.ids, pick - token * p.shared_experts) : -1;
-      }
-#pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        if (base + 32 * i >= last) break;
-        const int pick = base + 32 * i + lane_index();
-        visit(pick, shared[i] < 0 ? sorter.bin_of(ids[i]) : p.experts - p.shared_experts + shared[i],
-              pick < last);
-      }
+    for (int i = 0; i < kBatch; ++i) {
+      const int token = p.shared_experts ? unsigned(pick(base, i)) / p.picks_per_token() : 0;
+      shared[i] = p.shared_experts ? pick(base, i) - token * p.picks_per_token() - p.top_k : -1;
+      ids[i] = pick(base, i) < last && shared[i] < 0 ? load_index(p.ids, pick(base, i) - token * p.shared_experts) : -1;
     }
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) bins[i] = shared[i] < 0 ? sorter.bin_of(ids[i]) : p.experts - p.shared_experts + shared[i];
   };
-  for_each_round([&](int, int bin, bool live) {
-    if (live) sorter.count(bin);
-  });
+
+#pragma unroll 1
+  for (int base = first; base < last; base += 32 * kBatch) {
+    load(base);
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      if (pick(base, i) < last) sorter.count(bins[i]);
+    }
+  }
   sorter.scan();
-  for_each_round([&](int pick, int bin, bool live) { sorter.place(pick, bin, live); });
+#pragma unroll 1
+  for (int base = first; base < last; base += 32 * kBatch) {
+    if (per_warp > 32 * kBatch) load(base);
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      if (base + 32 * i < last) sorter.place(pick(base, i), bins[i], pick(base, i) < last);
+    }
+  }
+  sorter.finish();
 }
 
 }  // namespace
@@ -44,7 +50,11 @@ __global__ void __launch_bounds__(32 * Sorter::kMaxWarps)
 void dispatch(const DispatchParams& p, const Gpu& gpu) {
   const int rounds = ceil_div(p.tokens * p.picks_per_token(), 32);
   const Grid grid = Sorter::grid(p, ceil_div(rounds, knob("ROUNDS", 1)), gpu);
-  launch<dispatch_kernel>(grid, gpu, p, 32 * ceil_div(rounds, grid.cluster * grid.threads / 32));
+  const int each = ceil_div(rounds, grid.cluster * grid.threads / 32);
+  const auto launcher = each <= 1   ? launch<dispatch_kernel<1>, DispatchParams, int>
+                        : each <= 4 ? launch<dispatch_kernel<4>, DispatchParams, int>
+                                    : launch<dispatch_kernel<8>, DispatchParams, int>;
+  launcher(grid, gpu, p, 32 * each);
 }
 
 }  // namespace hycore

@@ -95,13 +95,14 @@ class Chain {
   static void quantize_input(Projection& projection, QuantizeParams q, int rows, const int* live_rows,
                              const Gpu& gpu) {
     q.in = projection.in, q.rows = rows, q.live_rows = live_rows;
+    q.overlaps = projection.gated && knob("OVERLAP", 1);  // x is older than the sort
     quantize(q, gpu);
     projection.in = {q.out, q.columns, Type::kFP8};
     projection.in_scale =
         q.given_scale
             ? ActivationScale{q.given_scale}
             : ActivationScale{q.found_scales, 0, q.per_group ? ceil_div(q.columns, kScaleBlock) : 1, 1};
-    projection.list_is_old = true;
+    projection.list_is_old = !q.overlaps;
   }
 
   static Matrix from(Matrix matrix, int64_t row, int column = 0) {

@@ -4,7 +4,7 @@
 // costs what its tokens need. Blocks are persistent and draw tiles (a block of rows by a range of channels)
 // from a counter. None waits for another, so the kernel cannot hang however few of them are resident.
 //
-//   scheduler (1 lane)    draws a tile, posts it in `queue`, and streams its weights into the ring by TMA
+//   scheduler (1 warp)    draws a tile, posts it in `queue`, and streams its weights into the ring by TMA
 //   gatherers (1-3 warps) copy the tile's activation rows into the same stages, 64 rows to a warp
 //   consumers (1-2 groups) multiply, scale, apply SwiGLU, and store straight from registers
 //
@@ -30,6 +30,7 @@ struct Config {
   static constexpr bool kFP8 = std::is_same_v<T, fp8>;
 
   static constexpr int kMaxRows = kPrefill ? kMaxPrefillRows : kMaxDecodeRows;
+  static constexpr int kFewestRows = kPrefill ? 16 : 8;
   static constexpr int kGroups = kPrefill ? 2 : 1;  // of consumers
   // Weight tiles for each group. Block scales need a second set of sums; and in decoding, the few long tiles
   // of the first projection are kept small so that they reach more SMs.
@@ -57,21 +58,25 @@ struct alignas(16) Tile {
 
 struct Shared {
   Tile queue[kQueueSlots];
-  Barrier posted[kQueueSlots], taken[kQueueSlots];
-  Barrier full[kMaxStages], empty[kMaxStages];
+  uint64_t barriers[2 * kQueueSlots + 2 * kMaxStages];
+};
 
-  // Called by whole warps.
-  __device__ Tile next_tile(RingCursor& at) {
-    posted[at.slot].wait(at.parity);
-    const Tile tile = queue[at.slot];
-    release(taken[at.slot]);
-    at.advance(kQueueSlots);
+// One warp's handles on shared memory, and its place in the queue and in the ring.
+struct Pipeline {
+  Tile* queue;
+  Barrier posted, taken = posted[kQueueSlots], full = taken[kQueueSlots], empty = full[kMaxStages];
+  uint32_t ring;
+  RingCursor post, at;
+
+  __device__ Pipeline(Shared& shared, const char* stages)
+      : queue(shared.queue), posted(shared.barriers), ring(uniform(shared_address(stages))) {}
+
+  __device__ Tile next_tile() {
+    posted[post.slot].wait(post.parity);
+    const Tile tile = queue[post.slot];
+    taken[post.slot].arrive_as_warp();
+    post.advance(kQueueSlots);
     return tile;
-  }
-
-  static __device__ void release(Barrier& barrier) {
-    __syncwarp();
-    if (lane_index() == 0) barrier.arrive();
   }
 };
 
@@ -86,110 +91,111 @@ __device__ inline int source_row(const Params& p, int row) {
 }
 
 template <class C>
-__device__ void schedule(const Params& p, Shared& shared, uint32_t ring) {
-  for (int i = 0; i < C::kTiles; ++i) prefetch_tensor_map(p.maps[i]);
+__device__ void schedule(const Params& p, Pipeline pipe) {
+  if (lane_index() < C::kTiles) prefetch_tensor_map(p.maps[lane_index()]);
   if (!p.list_is_old) await_predecessor();
 
   // Short tiles draw the next ticket at once, to hide its latency. Long ones draw late, to balance the load.
   const bool draw_early = p.steps <= p.stages;
-  auto draw = [&] { return gridDim.x + atomicAdd(p.list.counters, 1); };
-  RingCursor post, at;
-  for (int ticket = blockIdx.x;;) {
-    const int4 block = __ldcg(reinterpret_cast<const int4*>(p.list.blocks) +
-                              min(ticket / p.channel_tiles, p.list.capacity - 1));
-    const Tile tile{block.x, block.y, block.z, p.first_channel + ticket % p.channel_tiles * C::kChannels};
-    if (draw_early) ticket = draw();
-    shared.taken[post.slot].wait(post.parity ^ 1);
-    shared.queue[post.slot] = tile;
-    shared.posted[post.slot].arrive();
-    post.advance(kQueueSlots);
+  int drawn = blockIdx.x;
+  auto draw = [&] {
+    if (lane_index() == 0) drawn = gridDim.x + atomicAdd(p.list.counters, 1);
+  };
+  while (true) {
+    const unsigned ticket = uniform(drawn), index = ticket / p.channel_tiles;
+    const int4 block = __ldcg(reinterpret_cast<const int4*>(p.list.blocks) + min(index, p.list.capacity - 1));
+    if (draw_early) draw();
+    const Tile tile{uniform(block.x), block.y, uniform(block.z), int(p.first_channel + (ticket - index * p.channel_tiles) * C::kChannels)};
+    pipe.taken[pipe.post.slot].wait(pipe.post.parity ^ 1);
+    if (elected()) {
+      pipe.queue[pipe.post.slot] = tile;
+      pipe.posted[pipe.post.slot].arrive();
+    }
+    pipe.post.advance(kQueueSlots);
     if (tile.rows == 0) return;
 
-    for (int step = 0; step < p.steps; ++step, at.advance(p.stages)) {
-      shared.empty[at.slot].wait(at.parity ^ 1);
-      shared.full[at.slot].arrive_expecting(C::kWeightBytes);
+    const int first_warp = unsigned(tile.channel) / C::kWarpChannels;
+    for (int step = 0; step < p.steps; ++step, pipe.at.advance(p.stages)) {
+      const int slot = pipe.at.slot, column = step * (kSwizzleBytes / sizeof(typename C::T));
+      pipe.empty[slot].wait(pipe.at.parity ^ 1);
+      if (elected()) {
+        pipe.full[slot].arrive_expecting(C::kWeightBytes);
 #pragma unroll
-      for (int i = 0; i < C::kTiles; ++i) {
-        const int column = step * (kSwizzleBytes / sizeof(typename C::T));
-        tma_load(ring + at.slot * p.stage_bytes + i * C::kTileBytes, p.maps[i], shared.full[at.slot],
-                 {column, 0, 0, tile.channel / C::kWarpChannels, tile.expert}, p.eviction);
+        for (int i = 0; i < C::kTiles; ++i) {
+          tma_load(pipe.ring + slot * p.stage_bytes + i * C::kTileBytes, p.maps[i], pipe.full[slot],
+                   {column, 0, 0, first_warp, tile.expert}, p.eviction);
+        }
       }
     }
-    if (!draw_early) ticket = draw();
+    if (!draw_early) draw();
   }
 }
 
-// Eight lanes copy a row. Rows past the tile's last keep stale data, which reaches only sums that are
-// dropped.
+// A team of eight lanes copies every fourth row. Rows are copied several at a time, the last one repeated to fill up;
+// beyond those the stage keeps stale data, which reaches only sums that are dropped.
 template <class C>
-__device__ void gather(const Params& p, Shared& shared, uint32_t ring, int gatherer) {
-  const int lane = lane_index(), first = gatherer * kGatherRows;
-  const int team = lane / 8,
-            own = lane % 8 * 4 + team;  // a team copies every fourth row, and keeps their sources
-  const int row_bytes = p.depth * sizeof(typename C::T);
+__device__ void gather(const Params& p, Pipeline pipe, int first) {
+  const int lane = lane_index(), team = lane / 8, own = lane % 8 * 4 + team;
   const uint32_t stride = p.in.stride * sizeof(typename C::T);
-  RingCursor post, at;
-  for (Tile tile; (tile = shared.next_tile(post)).rows > 0;) {
+  const int row_bytes = p.depth * sizeof(typename C::T);
+  for (Tile tile; (tile = pipe.next_tile()).rows > 0;) {
     const int rows = tile.rows - first;
-    int sources[2];  // of rows `own` and `own + 32`
+    int found[2];  // the sources of rows `own` and `own + 32`
 #pragma unroll
-    for (int i = 0; i < 2; ++i)
-      sources[i] = 32 * i + own < rows ? source_row(p, tile.first_row + first + 32 * i + own) : 0;
+    for (int i = 0; i < 2; ++i) found[i] = 32 * i < rows ? source_row(p, tile.first_row + first + min(32 * i + own, rows - 1)) : 0;
+    uint32_t sources[kGatherRows / 4];
+#pragma unroll
+    for (int i = 0; i < kGatherRows / 4; ++i) sources[i] = __shfl_sync(kAllLanes, found[i / 8], i % 8, 8);
 
-    for (int step = 0; step < p.steps; ++step, at.advance(p.stages)) {
-      const int byte = step * kSwizzleBytes + lane % 8 * 16;
+    for (int step = 0; step < p.steps; ++step, pipe.at.advance(p.stages)) {
+      const int slot = pipe.at.slot, byte = step * kSwizzleBytes + lane % 8 * 16;
       const bool present = byte < row_bytes;
       const char* from = static_cast<const char*>(p.in.data) + (present ? byte : 0);
-      const uint32_t to = ring + at.slot * p.stage_bytes + C::kWeightBytes + first * kSwizzleBytes;
-      shared.empty[at.slot].wait(at.parity ^ 1);
+      const uint32_t even = pipe.ring + slot * p.stage_bytes + C::kWeightBytes + swizzled(first + team, lane % 8 * 16);
+      const uint32_t odd = (even ^ 4 * 16) + 4 * kSwizzleBytes;  // four rows further down
+      pipe.empty[slot].wait(pipe.at.parity ^ 1);
 #pragma unroll
-      for (int base = 0; base < kGatherRows; base += 16) {
-        if (base >= rows) break;
-#pragma unroll
-        for (int pass = base; pass < base + 16; pass += 4) {
-          const uint32_t source = __shfl_sync(kAllLanes, sources[pass / 32], pass / 4 % 8, 8);
-          const uint32_t offset = pass / 8 * kTileAlignment + swizzled(pass % 8 + team, lane % 8 * 16);
-          if (pass < rows - team) copy_async(to + offset, from + uint64_t(source) * stride, present);
-        }
+      for (int i = 0; i < kGatherRows / 8; ++i) {
+        if (8 * i % C::kFewestRows == 0 && 8 * i >= rows) break;
+        copy_async(even + i * kTileAlignment, offset_by(from, sources[2 * i], stride), present);
+        copy_async(odd + i * kTileAlignment, offset_by(from, sources[2 * i + 1], stride), present);
       }
       if constexpr (C::kBlockScaled) {
         const ActivationScale& scale = p.in_scale;
 #pragma unroll
         for (int i = 0; i < 2; ++i) {
           if (32 * i + own >= rows) break;
-          copy_async(ring + scales_offset(p, at.slot) + (first + 32 * i + own) * sizeof(float),
-                     scale.data + tile.expert * scale.per_expert + int64_t(sources[i]) * scale.per_row +
-                         step * scale.per_group);
+          copy_float_async(pipe.ring + scales_offset(p, slot) + (first + 32 * i + own) * sizeof(float),
+                           scale.data + tile.expert * scale.per_expert + int64_t(found[i]) * scale.per_row + step * scale.per_group);
         }
       }
-      shared.full[at.slot].arrive_after_copies();
+      pipe.full[slot].arrive_after_copies();
     }
   }
-  asm volatile("cp.async.wait_all;" ::: "memory");
+  commit_copies();
+  await_copies<0>();
 }
 
 template <class C>
 class Consumer {
  public:
-  __device__ Consumer(const Params& p, Shared& shared, const char* ring)
-      : p_(p), shared_(shared), ring_(ring) {}
+  __device__ Consumer(const Params& p, Pipeline pipe, const char* ring) : p_(p), pipe_(pipe), ring_(ring) {}
 
   __device__ void run() {
-    RingCursor post;
-    while ((tile_ = shared_.next_tile(post)).rows > 0) {
-      channel_ = tile_.channel + warp_ * C::kWarpChannels + lane_index() / 4 * C::kLaneChannels;
+    while ((tile_ = pipe_.next_tile()).rows > 0) {
       if (tile_.channel + warp_ / 4 * 4 * C::kWarpChannels >= p_.last_channel) {
         pass_over();
         continue;
       }
       load_scales();
-      multiply_fitted<C::kPrefill ? 16 : 8>();
-      if (channel_ >= p_.last_channel || (p_.debug & 1)) continue;
+      multiply_fitted<C::kFewestRows>();
+      if (tile_.channel + warp_ * C::kWarpChannels >= p_.last_channel || (p_.debug & 1)) continue;
       if constexpr (kScaledAfter) {
         p_.in_scale.per_row ? store_in_any_type<true>() : store_in_any_type<false>();
       } else {
         store_in_any_type<false>();
       }
+      __syncwarp();
     }
   }
 
@@ -197,18 +203,20 @@ class Consumer {
   using T = typename C::T;
   static constexpr bool kScaledAfter = C::kFP8 && !C::kBlockScaled;
 
+  __device__ int lane_channel() const { return tile_.channel + warp_ * C::kWarpChannels + lane_index() / 4 * C::kLaneChannels; }
+
   // For a group whose channels all lie past the end.
   __device__ void pass_over() {
-    for (int step = 0; step < p_.steps; ++step, at_.advance(p_.stages)) {
-      shared_.full[at_.slot].wait(at_.parity);
-      Shared::release(shared_.empty[at_.slot]);
+    for (int step = 0; step < p_.steps; ++step, pipe_.at.advance(p_.stages)) {
+      pipe_.full[pipe_.at.slot].wait(pipe_.at.parity);
+      pipe_.empty[pipe_.at.slot].arrive_as_warp();
     }
   }
 
   // Where the scale of the lane's row `half` of weight tile `i` is.
   __device__ const float* weight_scale(int i, int half) const {
     const ExpertWeights& w = p_.weights;
-    const int channel = min(channel_ + (C::kGated ? i : 2 * i + half), p_.channels - 1);
+    const int channel = min(lane_channel() + (C::kGated ? i : 2 * i + half), p_.channels - 1);
     return w.scale + int64_t(tile_.expert) * w.per_expert + (C::kGated ? half * w.per_half : 0) +
            (C::kBlockScaled ? channel / kScaleBlock : channel) * w.per_row;
   }
@@ -247,10 +255,9 @@ class Consumer {
   // Waits for the next stage and starts its products.
   template <int kN, int kSums>
   __device__ void issue_stage(float (&sums)[C::kTiles][kSums], bool accumulate) {
-    const uint32_t stage = shared_address(ring_) + at_.slot * p_.stage_bytes;
-    const uint64_t weights = tile_descriptor(stage + warp_ / 4 * kMmaRows * kSwizzleBytes);
-    const uint64_t rows = tile_descriptor(stage + C::kWeightBytes);
-    shared_.full[at_.slot].wait(at_.parity);
+    const TileDescriptor stage = TileDescriptor(pipe_.ring) + pipe_.at.slot * p_.stage_bytes;
+    const TileDescriptor weights = stage + warp_ / 4 * kMmaRows * kSwizzleBytes, rows = stage + C::kWeightBytes;
+    pipe_.full[pipe_.at.slot].wait(pipe_.at.parity);
     if (!(p_.debug & 2))    // TUNING
       fence_async_proxy();  // the rows came by ordinary copies
     cute::warpgroup_arrive();
@@ -258,7 +265,7 @@ class Consumer {
     for (int byte = 0; byte < kSwizzleBytes; byte += kMmaBytes) {
 #pragma unroll
       for (int i = 0; i < C::kTiles; ++i) {
-        wgmma<T, kN>(sums[i], weights + (i * C::kTileBytes + byte) / 16, rows + byte / 16,
+        wgmma<T, kN>(sums[i], weights + (i * C::kTileBytes + byte), rows + byte,
                      accumulate || byte > 0);
       }
     }
@@ -268,14 +275,14 @@ class Consumer {
   template <int kN>
   __device__ void multiply() {
     int previous = 0;
-    for (int step = 0; step < p_.steps; ++step, at_.advance(p_.stages)) {
+    for (int step = 0; step < p_.steps; ++step, pipe_.at.advance(p_.stages)) {
       issue_stage<kN>(sums_, step > 0);
       cute::warpgroup_wait<1>();
-      if (step > 0) Shared::release(shared_.empty[previous]);
-      previous = at_.slot;
+      if (step > 0) pipe_.empty[previous].arrive_as_warp();
+      previous = pipe_.at.slot;
     }
     cute::warpgroup_wait<0>();
-    Shared::release(shared_.empty[previous]);
+    pipe_.empty[previous].arrive_as_warp();
 #pragma unroll
     for (auto& sums : sums_) pin<kN / 2>(sums);
   }
@@ -288,13 +295,13 @@ class Consumer {
     float part[1][kN / 2];
 #pragma unroll
     for (int i = 0; i < kN / 2; ++i) sums_[0][i] = 0.f;
-    for (int step = 0; step < p_.steps; ++step, at_.advance(p_.stages)) {
+    for (int step = 0; step < p_.steps; ++step, pipe_.at.advance(p_.stages)) {
       const float of_weights[2] = {scales[0][step], scales[C::kGated][step]};
       issue_stage<kN>(part, false);
       cute::warpgroup_wait<0>();
       pin<kN / 2>(part[0]);
       const float2* of_rows =
-          reinterpret_cast<const float2*>(ring_ + scales_offset(p_, at_.slot)) + lane_index() % 4;
+          reinterpret_cast<const float2*>(ring_ + scales_offset(p_, pipe_.at.slot)) + lane_index() % 4;
 #pragma unroll
       for (int i = 0; i < kN / 2; i += 2) {
         const float2 pair = of_rows[i / 4 * 4];
@@ -302,7 +309,7 @@ class Consumer {
         sums_[0][i] += part[0][i] * (weight * pair.x);
         sums_[0][i + 1] += part[0][i + 1] * (weight * pair.y);
       }
-      Shared::release(shared_.empty[at_.slot]);
+      pipe_.empty[pipe_.at.slot].arrive_as_warp();
     }
   }
 
@@ -326,12 +333,12 @@ class Consumer {
       if (std::is_same_v<Out, fp8> && i % 2) factors[i] *= reciprocal(out_scale_);
     }
     const int own_row = lane_index() % 4 * 2, rows = tile_.rows - own_row, stride = p_.out.stride;
-    Out* out = static_cast<Out*>(p_.out.data) + int64_t(tile_.first_row + own_row) * stride + channel_ -
+    Out* out = static_cast<Out*>(p_.out.data) + int64_t(tile_.first_row + own_row) * stride + lane_channel() -
                p_.first_channel;
 #pragma unroll
     for (int n = 0; n < C::kMaxRows / 4; ++n) {  // the lane's rows
       const int row = n / 2 * 8 + n % 2, at = n / 2 * 4 + n % 2;
-      if (row % (C::kPrefill ? 16 : 8) == 0 && row >= tile_.rows) break;
+      if (row % C::kFewestRows == 0 && row >= tile_.rows) break;
       const float scale =
           kRowScales ? __shfl_sync(kAllLanes, row_scales_[row / 32], own_row + row % 32) : 1.f;
       float values[C::kLaneChannels];
@@ -340,7 +347,7 @@ class Consumer {
         const float a = sums_[i][at] * factors[2 * i] * scale,
                     b = sums_[i][at + 2] * factors[2 * i + 1] * scale;
         if constexpr (C::kGated) {
-          values[i] = a * reciprocal(1.f + exp2_fast(-M_LOG2Ef * a)) * b;
+          values[i] = a * sigmoid(a) * b;
         } else {
           values[2 * i] = a, values[2 * i + 1] = b;
         }
@@ -350,12 +357,10 @@ class Consumer {
   }
 
   const Params& p_;
-  Shared& shared_;
+  Pipeline pipe_;
   const char* ring_;
   const int warp_ = warp_index();
-  RingCursor at_;
   Tile tile_;
-  int channel_;  // the lane's first
   float sums_[C::kTiles][C::kMaxRows / 2];
   float weight_scales_[2 * C::kTiles], out_scale_;
   float row_scales_[C::kMaxRows / 32];  // of rows `lane`, `lane + 32` and so on; or first of all rows
@@ -366,29 +371,28 @@ __global__ void __launch_bounds__(C::kThreads, C::kBlocksPerSm)
     projection_kernel(const __grid_constant__ Params p) {
   extern __shared__ __align__(kTileAlignment) char ring[];
   __shared__ Shared shared;
+  const Pipeline pipe(shared, ring);
   if (threadIdx.x < kQueueSlots) {
-    shared.posted[threadIdx.x].init(1);
-    shared.taken[threadIdx.x].init(C::kConsumers + C::kGatherers);
+    pipe.posted[threadIdx.x].init(1);
+    pipe.taken[threadIdx.x].init(C::kConsumers + C::kGatherers);
   }
   if (threadIdx.x < p.stages) {
-    shared.full[threadIdx.x].init(1 + 32 * C::kGatherers);
-    shared.empty[threadIdx.x].init(C::kConsumers);
+    pipe.full[threadIdx.x].init(1 + 32 * C::kGatherers);
+    pipe.empty[threadIdx.x].init(C::kConsumers);
   }
   fence_async_proxy();
   __syncthreads();
 
   const int producer = warp_index() - C::kConsumers;
   if (producer < 0) {
-    if constexpr (C::kPrefill) grow_registers<232>();
+    if constexpr (C::kPrefill) grow_registers<C::kBlockScaled ? 224 : 232>();
     take_turn();
-    Consumer<C>(p, shared, ring).run();
+    Consumer<C>(p, pipe, ring).run();
   } else {
-    if constexpr (C::kPrefill) shrink_registers<40>();
+    if constexpr (C::kPrefill) shrink_registers<C::kBlockScaled ? 56 : 40>();
     if (producer > 0) {
       await_predecessor();
-      gather<C>(p, shared, shared_address(ring), producer - 1);
-    } else if (lane_index() == 0) {
-      schedule<C>(p, shared, shared_address(ring));
+      gather<C>(p, pipe, (producer - 1) * kGatherRows); } else { schedule<C>(p, pipe);
     }
   }
 }

@@ -13,20 +13,16 @@ constexpr int kWarps = 4;
 constexpr int kBatch = 8;  // loads in flight for each lane
 constexpr int kSpan = 32 * 8 * kBatch;
 
-__device__ float largest_magnitude(const float (&x)[8]) {
-  float largest = 0.f;
-#pragma unroll
-  for (float value : x) largest = fmaxf(largest, fabsf(value));
-  return largest;
-}
-
 template <class T>
 __global__ void __launch_bounds__(32 * kWarps)
     quantize_kernel(const __grid_constant__ QuantizeParams p, const int spans) {
   const int warp = blockIdx.x * kWarps + warp_index(), row = warp / spans;
   const int begin = warp % spans * kSpan, end = spans == 1 ? p.columns : min(begin + kSpan, p.columns);
   const T* in = static_cast<const T*>(p.in.data) + row * p.in.stride;
-  take_turn();
+  if (!p.overlaps) await_predecessor();
+  release_successor();
+  // One spare block waits, so that this kernel's end still implies its predecessor's.
+  if (blockIdx.x == gridDim.x - 1) return await_predecessor();
   if (row >= (p.live_rows ? *p.live_rows : p.rows)) return;
 
   auto for_each_chunk = [&](auto visit) {
@@ -54,7 +50,7 @@ __global__ void __launch_bounds__(32 * kWarps)
   }
   for_each_chunk([&](const float (&x)[8], int column) {
     if (p.per_group) {
-      scale = fp8_scale(max_across(largest_magnitude(x), kScaleBlock / 8));
+      scale = fp8_scale(max_across<kScaleBlock / 8>(largest_magnitude(x)));
       const int64_t group = int64_t(row) * ceil_div(p.columns, kScaleBlock) + column / kScaleBlock;
       if (column < end && column % kScaleBlock == 0) p.found_scales[group] = scale;
     }
@@ -67,7 +63,7 @@ __global__ void __launch_bounds__(32 * kWarps)
 
 void quantize(const QuantizeParams& p, const Gpu& gpu) {
   const int spans = p.given_scale || p.per_group ? ceil_div(p.columns, kSpan) : 1;
-  const Grid grid{ceil_div(p.rows * spans, kWarps), 32 * kWarps};
+  const Grid grid{ceil_div(p.rows * spans, kWarps) + 1, 32 * kWarps};
   with_half_type(p.in.type, [&]<class T>(T) { launch<quantize_kernel<T>>(grid, gpu, p, spans); });
 }
 

@@ -14,6 +14,7 @@ struct QuantizeParams {
   const float* given_scale;
   float* found_scales;  // without a given scale: one for each row, or for each 128 columns of it
   bool per_group;
+  bool overlaps;  // needs nothing from the previous kernel, and so runs beside it
 };
 
 void quantize(const QuantizeParams& params, const Gpu& gpu);

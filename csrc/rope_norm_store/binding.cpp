@@ -81,7 +81,7 @@ std::tuple<> binding(Call& call, const Tensor& q_, const MaybeTensor& k_, const 
   require(table.numel() > 0 && rotary_dim % 2 == 0 && rotary_dim <= head_dim,
           "table must have positions, and an even width of at most ", head_dim, ", got shape ",
           table.shape());
-  require(eps >= 0 && std::isfinite(eps), "eps must be finite and not negative, got ", eps);
+  require(eps >= 0 && std::isfinite(float(eps)), "eps must be finite and not negative, got ", eps);
 
   auto out = call("out", out_).shaped({tokens, q_heads, head_dim}).writable();
   quantize_q ? out.of({kFP8}) : out.of({dtype});
@@ -91,7 +91,7 @@ std::tuple<> binding(Call& call, const Tensor& q_, const MaybeTensor& k_, const 
 
   if (call.launches()) {
     require(head_dim % kRopeChannelsPerLane == 0 && head_dim <= kRopeMaxHeadDim,
-            "k_cache must have a head size that is a multiple of 16, up to 512, got ", head_dim);
+            "k_cache must have a head size that is a multiple of 16, up to 256, got ", head_dim);
     require(rotary_dim % kRopeChannelsPerLane == 0, "table must have a width that is a multiple of 16, got ",
             rotary_dim);
   }
@@ -106,6 +106,7 @@ std::tuple<> binding(Call& call, const Tensor& q_, const MaybeTensor& k_, const 
       .max_positions = table.size(0),
       .rotary_dim = int(rotary_dim),
       .eps = float(eps),
+.per_channel = 1.f / head_dim,
       .norm_first = norm_first,
       .interleaved = interleaved,
       .slots = slots.indices(),

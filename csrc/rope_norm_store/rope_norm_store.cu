@@ -2,8 +2,9 @@
 //
 // A lane holds 16 channels of a head, chosen so that both halves of every rotary pair are among them; a head
 // of 128 takes 8 lanes. A warp takes the same run of heads from as many tokens as fill it, so it is all Q,
-// all K or all V and never diverges, and a lane loads its angles and gains once for the run. Runs are single
-// heads when tokens are few, and latency is what counts. No shared memory; warps never wait for one another.
+// all K or all V and never diverges. Each lane folds its angles and gains into a 2 x 2 matrix for each pair, once
+// for the run, and keeps the next few heads in flight to shared memory that no other lane touches (16 KB a
+// block). Nothing waits for another warp. With few tokens the runs are single heads, since latency is what counts.
 #include "rope_norm_store/rope_norm_store.h"
 
 #include <algorithm>
@@ -15,11 +16,11 @@ namespace hycore {
 namespace {
 
 constexpr int kThreads = 128;
-constexpr int kChannels = kRopeChannelsPerLane;
+constexpr int kChannels = kRopeChannelsPerLane, kPairs = kChannels / 2;
+constexpr int kInFlight = 4;  // heads
 
 struct Split {
-  int lanes_log2;  // lanes for a head
-  int q_runs, kv_runs;
+  int run, q_runs, kv_runs;
   int early_blocks;  // those that may be resident before the previous kernel has finished
 };
 
@@ -31,8 +32,7 @@ __device__ void load_quads(const Matrix& from, int64_t row, const int (&at)[4], 
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const float4 quad = *reinterpret_cast<const float4*>(data + at[i]);
-      values[4 * i] = quad.x, values[4 * i + 1] = quad.y, values[4 * i + 2] = quad.z,
-                 values[4 * i + 3] = quad.w;
+      values[4 * i] = quad.x, values[4 * i + 1] = quad.y, values[4 * i + 2] = quad.z, values[4 * i + 3] = quad.w;
     }
   } else {
     const T* data = static_cast<const T*>(from.data) + row * from.stride;
@@ -41,148 +41,171 @@ __device__ void load_quads(const Matrix& from, int64_t row, const int (&at)[4], 
   }
 }
 
-// Applies the gains and returns 1 / RMS, which commutes with the rest and so is applied last.
-__device__ float norm(float (&x)[kChannels], const float (&gains)[kChannels], const RopeParams& p,
-                      int lanes) {
+// The gains, and then the rotation, of a lane's eight pairs.
+template <bool kInterleaved>
+class Rotation {
+ public:
+  // `angles` holds the cosines, then the sines.
+  __device__ Rotation(const float (&gains)[kChannels], const float (&angles)[kChannels]) {
+#pragma unroll
+    for (int i = 0; i < kPairs; ++i) {
+      const float a = gains[first(i)], b = gains[second(i)], cos = angles[i], sin = angles[kPairs + i];
+      matrices_[i] = {a * cos, b * sin, a * sin, b * cos};
+    }
+  }
+
+  __device__ void apply(float (&x)[kChannels]) const {
+#pragma unroll
+    for (int i = 0; i < kPairs; ++i) {
+      const float a = x[first(i)], b = x[second(i)];
+      x[first(i)] = a * matrices_[i].x - b * matrices_[i].y;
+      x[second(i)] = a * matrices_[i].z + b * matrices_[i].w;
+    }
+  }
+
+ private:
+  static __device__ int first(int pair) { return kInterleaved ? 2 * pair : pair; }
+  static __device__ int second(int pair) { return kInterleaved ? 2 * pair + 1 : kPairs + pair; }
+
+  float4 matrices_[kPairs];
+};
+
+template <int kLanes>
+__device__ float inverse_rms(const float (&x)[kChannels], float per_channel, float eps) {
   float squares[2] = {};
 #pragma unroll
-  for (int i = 0; i < kChannels; ++i) {
-    squares[i % 2] += x[i] * x[i];
-    x[i] *= gains[i];
-  }
-  return rsqrtf(sum_across(squares[0] + squares[1], lanes) * reciprocal(p.head_dim) + p.eps);
+  for (int i = 0; i < kChannels; ++i) squares[i % 2] += x[i] * x[i];
+  return rsqrtf(sum_across<kLanes>(squares[0] + squares[1]) * per_channel + eps);
 }
 
-// `angles` holds the cosines of the lane's eight pairs, then their sines.
-template <bool kInterleaved>
-__device__ void rotate(float (&x)[kChannels], const float (&angles)[kChannels]) {
-#pragma unroll
-  for (int i = 0; i < 8; ++i) {
-    float &a = x[kInterleaved ? 2 * i : i], &b = x[kInterleaved ? 2 * i + 1 : i + 8];
-    const float turned = a * angles[i] - b * angles[i + 8];
-    b = b * angles[i] + a * angles[i + 8];
-    a = turned;
-  }
-}
-
-template <class T, bool kInterleaved, int kRun>
-__global__ void __launch_bounds__(kThreads)
-    rope_norm_store_kernel(const __grid_constant__ RopeParams p, const Split split) {
-  const int lanes = 1 << split.lanes_log2, lane = threadIdx.x & (lanes - 1);
+template <class T, bool kInterleaved, int kLanes>
+__global__ void __launch_bounds__(kThreads, 5) rope_norm_store_kernel(const __grid_constant__ RopeParams p, const Split split) {
+  __shared__ uint4 inbox[kInFlight][2][kThreads];
   const unsigned warp = blockIdx.x * (kThreads / 32) + warp_index(), runs = split.q_runs + 2 * split.kv_runs;
-  const int token = (warp / runs << (5 - split.lanes_log2)) + (lane_index() >> split.lanes_log2);
+  const int token = warp / runs * (32 / kLanes) + lane_index() / kLanes, lane = threadIdx.x % kLanes;
   int run = warp % runs, kind = RopeParams::kQ;
   if (run >= split.q_runs) run -= split.q_runs, kind = RopeParams::kK;
   if (kind == RopeParams::kK && run >= split.kv_runs) run -= split.kv_runs, kind = RopeParams::kV;
   const RopeParams::Heads& heads = p.heads[kind];
-  const int first = run * kRun, count = min(kRun, heads.count - first);
+  const int first = run * split.run, count = min(split.run, heads.count - first);
 
   // The lane's channels are two chunks of eight: half the rotary width apart, or adjacent beyond it.
   const int pairs = p.rotary_dim / 2;
-  const bool live = token < p.tokens && lane * kChannels < p.head_dim, turns = lane * 8 < pairs;
-  const int low = turns ? lane * 8 : lane * kChannels, high = low + (turns ? pairs : 8);
-  const T* in = static_cast<const T*>(heads.in) + token * heads.in_token + first * heads.in_head;
-  int scale_index[kRun];
+  const bool live = token < p.tokens && lane * kChannels < p.head_dim, turns = lane * kPairs < pairs;
+  const int low = turns ? lane * 8 : lane * kChannels, apart = turns ? pairs : 8, high = low + apart;
+  const int64_t in_head = live ? heads.in_head : 0;
+  const T* in = static_cast<const T*>(heads.in) + (live ? token * heads.in_token + first * in_head + low : 0);
+  if (blockIdx.x < split.early_blocks) {
 #pragma unroll
-  for (int h = 0; h < kRun; ++h) {
-    if (live && h < count && blockIdx.x < split.early_blocks) {
-      prefetch_l2(in + h * heads.in_head + lane * kChannels);
+    for (int h = 0; h < kInFlight; ++h) {
+      if (h < count) prefetch_l2(in + h * in_head + (live && turns ? low : 0));
     }
-    scale_index[h] =
-        heads.scale && heads.heads_per_scale < heads.count ? (first + h) / heads.heads_per_scale : 0;
   }
   take_turn();
 
-  const bool rotates = live && turns && kind != RopeParams::kV;
-  uint4 chunks[kRun][2] = {};
-  float scales[kRun];
-#pragma unroll
-  for (int h = 0; h < kRun; ++h) {
-    if (live && h < count) {
-      chunks[h][0] = *reinterpret_cast<const uint4*>(in + h * heads.in_head + low);
-      chunks[h][1] = *reinterpret_cast<const uint4*>(in + h * heads.in_head + high);
-    }
-    scales[h] = heads.scale && h < count ? heads.scale[scale_index[h]] : 1.f;
-  }
+  const bool rotates = live && turns && kind != RopeParams::kV, has_slot = kind != RopeParams::kQ && token < p.slot_count;
   const int64_t position = rotates ? load_index(p.positions, token) : 0;
-  const bool has_slot = kind != RopeParams::kQ && token < p.slot_count;
   const int64_t slot = has_slot && p.slots.data ? load_index(p.slots, token) : token;
+  auto fetch = [&](int h) {
+    if (h < count) {
+      const uint32_t to = shared_address(&inbox[h % kInFlight][0][threadIdx.x]);
+      copy_async(to, in, live);
+      copy_async(to + sizeof(inbox[0][0]), in + apart, live);
+      in += in_head;
+    }
+    commit_copies();
+  };
+#pragma unroll
+  for (int h = 0; h < kInFlight; ++h) fetch(h);
 
-  float gains[kChannels] = {}, angles[kChannels];
-  if (heads.gain.data && live) load_quads<T>(heads.gain, 0, {low, low + 4, high, high + 4}, gains);
+  const bool scale_varies = heads.scale && heads.heads_per_scale < heads.count;
+  const float given_scale = heads.scale ? *heads.scale : 1.f;
+  const bool norms_first = heads.gain.data && p.norm_first, norms_last = heads.gain.data && !p.norm_first;
+  float gains[kChannels], angles[kChannels];
+  auto load_gains = [&] { load_quads<T>(heads.gain, 0, {low, low + 4, high, high + 4}, gains); };
+#pragma unroll
+  for (int i = 0; i < kChannels; ++i) gains[i] = 1.f, angles[i] = rotates ? NAN : i < kPairs;
+  if (norms_first && live) load_gains();
   if (rotates && uint64_t(position) < p.max_positions) {
     const int a = kInterleaved ? low / 2 : low, b = kInterleaved ? high / 2 : low + 4;
     load_quads<T>(p.table, position, {a, b, pairs + a, pairs + b}, angles);
-  } else {
-#pragma unroll
-    for (float& angle : angles) angle = NAN;
   }
 
   bool writes = live;
-  int64_t out = first * heads.out_head;
+  int64_t offset = first * heads.out_head + low;
   if (kind == RopeParams::kQ) {
-    out += token * heads.out_token;
+    offset += token * heads.out_token;
   } else {
     writes &= has_slot && uint64_t(slot) < p.cache_slots && slot != p.padding_slot;
-    const unsigned page = unsigned(slot) / p.page_size, offset = unsigned(slot) - page * p.page_size;
-    out += page * heads.out_page + offset * heads.out_token;
+    const unsigned page = unsigned(slot) / p.page_size;
+    offset += page * heads.out_page + (unsigned(slot) - page * p.page_size) * heads.out_token;
   }
+  const bool to_fp8 = heads.fp8, finds_scale = kind == RopeParams::kQ && p.q_scales;
+  const int out_bytes = to_fp8 ? 1 : sizeof(T);
+  const int64_t out_head = heads.out_head * out_bytes;
+  char* out = static_cast<char*>(heads.out) + offset * out_bytes;
+  float* out_scale = p.q_scales + token * p.q_scales_token + first * p.q_scales_head;
+  const Rotation<kInterleaved> rotation(gains, angles);
 
-#pragma unroll
-  for (int h = 0; h < kRun; ++h, out += heads.out_head) {
-    if (h == count) break;
-    float x[kChannels], factor = 1.f;
-    unpack<T>(chunks[h][0], x);
-    unpack<T>(chunks[h][1], x + 8);
-    if (heads.gain.data && p.norm_first) factor = norm(x, gains, p, lanes);
-    if (rotates) rotate<kInterleaved>(x, angles);
-    if (heads.gain.data && !p.norm_first) factor = norm(x, gains, p, lanes);
+#pragma unroll 1
+  for (int h = 0; h < count; ++h, out += out_head, out_scale += p.q_scales_head) {
+    float x[kChannels];
+    await_copies<kInFlight - 1>();
+    unpack<T>(inbox[h % kInFlight][0][threadIdx.x], x);
+    unpack<T>(inbox[h % kInFlight][1][threadIdx.x], x + 8);
 
-    if (kind == RopeParams::kQ && p.q_scales) {
-      float largest[2] = {};
-#pragma unroll
-      for (int i = 0; i < kChannels; ++i) largest[i % 2] = fmaxf(largest[i % 2], fabsf(x[i]));
-      scales[h] = fp8_scale(max_across(fmaxf(largest[0], largest[1]), lanes) * factor);
-      if (live && lane == 0) p.q_scales[token * p.q_scales_token + (first + h) * p.q_scales_head] = scales[h];
+    float factor = 1.f;  // commutes with all the rest, and so is applied last
+    if (kind != RopeParams::kV) {
+      const float before = inverse_rms<kLanes>(x, p.per_channel, p.eps);
+      if (norms_first) factor = before;
+      rotation.apply(x);
     }
-    if (!writes) continue;
-    if (heads.fp8) {
-      factor *= reciprocal(scales[h]);
-      store_as<fp8, 8>(static_cast<fp8*>(heads.out) + out + low, x, factor);
-      store_as<fp8, 8>(static_cast<fp8*>(heads.out) + out + high, x + 8, factor);
-    } else {
-      store_as<T, 8>(static_cast<T*>(heads.out) + out + low, x, factor);
-      store_as<T, 8>(static_cast<T*>(heads.out) + out + high, x + 8, factor);
+    fetch(h + kInFlight);
+    if (norms_last) {
+      factor = inverse_rms<kLanes>(x, p.per_channel, p.eps);
+      if (live) {
+        load_gains();
+#pragma unroll
+        for (int i = 0; i < kChannels; ++i) x[i] *= gains[i];
+      }
+    }
+
+    if (to_fp8) {
+      float scale = given_scale;
+      if (finds_scale) {
+        scale = fp8_scale(max_across<kLanes>(largest_magnitude(x)) * factor);
+        if (live && lane == 0) *out_scale = scale;
+      } else if (scale_varies) {
+        scale = heads.scale[(first + h) / heads.heads_per_scale];
+      }
+      factor *= reciprocal(scale);
+      if (writes) store_as<fp8, 8>(out, x, factor), store_as<fp8, 8>(out + apart, x + 8, factor);
+    } else if (writes) {
+      store_as<T, 8>(out, x, factor), store_as<T, 8>(out + apart * sizeof(T), x + 8, factor);
     }
   }
 }
 
-template <int kRun>
-void launch_runs(const RopeParams& p, int lanes, const Gpu& gpu) {
-  const Split split{
-      .lanes_log2 = __builtin_ctz(lanes),
-      .q_runs = ceil_div(p.heads[RopeParams::kQ].count, kRun),
-      .kv_runs = ceil_div(p.heads[RopeParams::kK].count, kRun),
-      .early_blocks = knob("EARLY", 4) * gpu.sms,
-  };
-  const int warps = ceil_div(p.tokens, 32 / lanes) * (split.q_runs + 2 * split.kv_runs);
-  const Grid grid{ceil_div(warps, kThreads / 32), kThreads};
+template <int kLanes>
+void launch_with_lanes(const RopeParams& p, const Gpu& gpu) {
+  // Runs grow once there are enough warps to fill the GPU.
+  const int q_heads = p.heads[RopeParams::kQ].count, kv_heads = p.heads[RopeParams::kK].count;
+  const int token_groups = ceil_div(p.tokens, 32 / kLanes);
+  const int run = knob("RUN", std::min(ceil_pow2(ceil_div(token_groups * (q_heads + 2 * kv_heads), 20 * gpu.sms)), 8));
+  const Split split{run, ceil_div(q_heads, run), ceil_div(kv_heads, run), knob("EARLY", 5) * gpu.sms};
+  const Grid grid{ceil_div(token_groups * (split.q_runs + 2 * split.kv_runs), kThreads / 32), kThreads};
   with_half_type(p.type, [&]<class T>(T) {
-    p.interleaved ? launch<rope_norm_store_kernel<T, true, kRun>>(grid, gpu, p, split)
-                  : launch<rope_norm_store_kernel<T, false, kRun>>(grid, gpu, p, split);
+    p.interleaved ? launch<rope_norm_store_kernel<T, true, kLanes>>(grid, gpu, p, split)
+                  : launch<rope_norm_store_kernel<T, false, kLanes>>(grid, gpu, p, split);
   });
 }
 
 }  // namespace
 
 void rope_norm_store(const RopeParams& p, const Gpu& gpu) {
-  const int lanes = ceil_pow2(p.head_dim / kChannels);
-  const int64_t threads =
-      int64_t(p.tokens) * lanes * (p.heads[RopeParams::kQ].count + 2 * p.heads[RopeParams::kK].count);
-  const int run = knob("RUN", threads <= 512 * gpu.sms ? 1 : 4);
-  run == 1   ? launch_runs<1>(p, lanes, gpu)
-  : run == 2 ? launch_runs<2>(p, lanes, gpu)
-             : launch_runs<4>(p, lanes, gpu);
+  const int lanes = p.head_dim / kChannels;
+  const auto launcher = lanes <= 4 ? launch_with_lanes<4> : lanes <= 8 ? launch_with_lanes<8> : launch_with_lanes<16>;
+  launcher(p, gpu);
 }
 
 }  // namespace hycore

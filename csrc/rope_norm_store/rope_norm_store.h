@@ -6,7 +6,7 @@
 namespace hycore {
 
 constexpr int kRopeChannelsPerLane = 16;
-constexpr int kRopeMaxHeadDim = 32 * kRopeChannelsPerLane;
+constexpr int kRopeMaxHeadDim = 16 * kRopeChannelsPerLane;
 
 struct RopeParams {
   // The heads of Q, of K or of V. Strides are in elements.
@@ -31,7 +31,7 @@ struct RopeParams {
   Matrix table;
   int64_t max_positions;
   int rotary_dim;
-  float eps;
+  float eps, per_channel;  // the latter is 1 / head_dim
   bool norm_first, interleaved;
 
   Indices slots;  // absent: token t has slot t

@@ -40,7 +40,7 @@ constexpr float kLowTermScale = 2048.f;
 
 // Multiplies one 128-byte tile of W weights by the matching X tokens.
 template <class X, class W, int kTokens>
-__device__ void multiply_split(float* high, float* low, const char* weights, uint32_t tokens) {
+__device__ void multiply_split(float* high, float* low, const char* weights, TileDescriptor tokens) {
   constexpr int kSlices = kSwizzleBytes / sizeof(W) / 16;
   const int row = threadIdx.x % kWarpgroup / 32 * 16 + lane_index() / 4;
 #pragma unroll
@@ -67,7 +67,7 @@ __device__ void multiply_split(float* high, float* low, const char* weights, uin
 #pragma unroll
     for (int i = 0; i < 6; ++i) {
       wgmma<X, kTokens>(i % 3 ? low : high, terms[i / 3][i % 3],
-                        tile_descriptor(tokens + (first + i / 3) * kMmaBytes), true);
+                        tokens + (first + i / 3) * kMmaBytes, true);
     }
     cute::warpgroup_commit_batch();
     cute::warpgroup_wait<0>();
@@ -79,7 +79,9 @@ __global__ void __launch_bounds__(max_warpgroups(!std::is_same_v<X, W>) * kWarpg
     gate_kernel(const __grid_constant__ GateParams p) {
   constexpr int kWeightTiles = sizeof(W) / sizeof(X), kTileDepth = kDepth / kWeightTiles;
   extern __shared__ __align__(kTileAlignment) char ring[];
-  __shared__ Barrier full[kMaxStages], empty[kMaxStages];
+  __shared__ uint64_t barriers[2][kMaxStages];
+  const Barrier full(barriers[0]), empty = full[kMaxStages];
+  const uint32_t ring_address = uniform(shared_address(ring));
 
   const Selection& s = p.selection;
   const int warp = warp_index(), lane = lane_index(), warps = blockDim.x / 32;
@@ -104,15 +106,15 @@ __global__ void __launch_bounds__(max_warpgroups(!std::is_same_v<X, W>) * kWarpg
   float sums[kTokens / 2] = {};
   RingCursor at;
   if (warp == warps - 1) {
-    for (int step = first_step; step < last_step && lane == 0; ++step, at.advance(p.stages)) {
-      const uint32_t stage = shared_address(ring) + at.slot * stage_bytes;
-      empty[at.slot].wait(at.parity ^ 1);
+    for (int step = first_step; step < last_step; ++step, at.advance(p.stages)) {
+      const uint32_t stage = ring_address + at.slot * stage_bytes;
+      if (step - first_step >= p.stages) empty[at.slot].wait(at.parity ^ 1);
+      if (!elected()) continue;
       full[at.slot].arrive_expecting(stage_bytes);
       tma_load(stage + kWeightTiles * tile_bytes, p.x, full[at.slot], step * kDepth, first_token);
 #pragma unroll
       for (int i = 0; i < kWeightTiles; ++i) {
-        tma_load(stage + i * tile_bytes, p.weight, full[at.slot], step * kDepth + i * kTileDepth,
-                 first_expert);
+        tma_load(stage + i * tile_bytes, p.weight, full[at.slot], step * kDepth + i * kTileDepth, first_expert);
       }
     }
     __syncwarp();
@@ -122,28 +124,26 @@ __global__ void __launch_bounds__(max_warpgroups(!std::is_same_v<X, W>) * kWarpg
     pin<kTokens / 2>(sums);
     if constexpr (!std::is_same_v<X, W>) pin<kTokens / 2>(low);
     for (int step = first_step; step < last_step; ++step, at.advance(p.stages)) {
-      const char* weights = ring + at.slot * stage_bytes + warp / 4 * kMmaRows * kSwizzleBytes;
-      const uint32_t tokens = shared_address(ring) + at.slot * stage_bytes + kWeightTiles * tile_bytes;
+      const int weights = at.slot * stage_bytes + warp / 4 * kMmaRows * kSwizzleBytes;
+      const TileDescriptor start(ring_address), tokens = start + (at.slot * stage_bytes + kWeightTiles * tile_bytes);
       full[at.slot].wait(at.parity);
       if constexpr (std::is_same_v<X, W>) {
         cute::warpgroup_arrive();
 #pragma unroll
         for (int byte = 0; byte < kSwizzleBytes; byte += kMmaBytes) {
-          wgmma<X, kTokens>(sums, tile_descriptor(shared_address(weights) + byte),
-                            tile_descriptor(tokens + byte), true);
+          wgmma<X, kTokens>(sums, start + weights + byte, tokens + byte, true);
         }
         cute::warpgroup_commit_batch();
         cute::warpgroup_wait<1>();
-        if (previous >= 0 && lane == 0) empty[previous].arrive();
+        if (previous >= 0) empty[previous].arrive_as_warp();
         previous = at.slot;
       } else {
 #pragma unroll
         for (int i = 0; i < kWeightTiles; ++i) {
-          multiply_split<X, W, kTokens>(sums, low, weights + i * tile_bytes,
+          multiply_split<X, W, kTokens>(sums, low, ring + weights + i * tile_bytes,
                                         tokens + i * kTileDepth * sizeof(X));
         }
-        __syncwarp();
-        if (lane == 0) empty[at.slot].arrive();
+        empty[at.slot].arrive_as_warp();
       }
     }
     cute::warpgroup_wait<0>();
@@ -164,7 +164,7 @@ __global__ void __launch_bounds__(max_warpgroups(!std::is_same_v<X, W>) * kWarpg
       block_sums[(i / 4 * 8 + lane % 4 * 2 + i % 2) * pitch + warp * 16 + i % 4 / 2 * 8 + lane / 4] = sums[i];
     }
   }
-  cluster_arrive(), cluster_wait();
+  cluster_share();
 
   // Each block completes the sums of its own share of the tokens, which no other block reads.
   const int tokens = min(kTokens, s.tokens - first_token), quads = experts / 4;
@@ -174,7 +174,7 @@ __global__ void __launch_bounds__(max_warpgroups(!std::is_same_v<X, W>) * kWarpg
     float4* own = reinterpret_cast<float4*>(block_sums + token * pitch + expert);
     float4 parts[kMaxSplits], total = {};
 #pragma unroll
-    for (int r = 0; r < kMaxSplits; ++r) parts[r] = r < p.splits ? *in_block(own, r) : float4{};
+    for (int r = 0; r < kMaxSplits; ++r) parts[r] = r < p.splits ? load_from_block(own, r) : float4{};
 #pragma unroll
     for (const float4& part : parts)
       total.x += part.x, total.y += part.y, total.z += part.z, total.w += part.w;
@@ -185,7 +185,7 @@ __global__ void __launch_bounds__(max_warpgroups(!std::is_same_v<X, W>) * kWarpg
           total;
     }
   }
-  cluster_arrive_relaxed();
+  cluster_arrive();
 
   if (!p.logits) {
     __syncthreads();
@@ -222,7 +222,7 @@ Tiling choose_tiling(const Gate& gate, const Selection& s, const Gpu& gpu) {
     if (clusters * kMaxSplits <= gpu.sms) return {tokens, 1, splits(clusters), false};
   }
   const int passes = ceil_div(expert_tiles, max_warpgroups(split));
-  const int tokens = ceil_div(s.tokens, 64) * passes * kMaxSplits <= gpu.sms ? 64 : max_tokens(split);
+  const int tokens = ceil_div(s.tokens, 64) * passes <= gpu.sms ? 64 : max_tokens(split);
   return {tokens, ceil_div(expert_tiles, passes), splits(ceil_div(s.tokens, tokens) * passes), passes == 1};
 }
 

@@ -39,17 +39,14 @@ __global__ void __launch_bounds__(32 * Sorter::kMaxWarps)
   if (live) sorter.count(bin);
   sorter.scan();
   if (token < s.tokens) sorter.place(token * s.top_k + lane_index(), bin, live);
+  sorter.finish();
 }
 
 template <int kPerLane>
 void launch_selection(const Matrix& logits, const Selection& s, const DispatchParams* plan, const Gpu& gpu) {
-  if constexpr (kPerLane <= 8) {  // beyond that, a full block has too few registers
-    if (plan && s.tokens <= knob("FUSE", 256)) {
-      const Grid grid = Sorter::grid(*plan, s.tokens, gpu);
-      if (s.tokens <= grid.cluster * grid.threads / 32) {
-        return launch<select_and_sort_kernel<kPerLane>>(grid, gpu, logits, s, *plan);
-      }
-    }
+  if (plan && s.tokens <= knob("FUSE", 256)) {
+    const Grid grid = Sorter::grid(*plan, s.tokens, gpu);
+    if (s.tokens <= grid.cluster * grid.threads / 32) return launch<select_and_sort_kernel<kPerLane>>(grid, gpu, logits, s, *plan);
   }
   launch<select_kernel<kPerLane>>({ceil_div(s.tokens, kWarps), 32 * kWarps}, gpu, logits, s);
   if (plan) dispatch(*plan, gpu);

@@ -7,9 +7,9 @@
 namespace hycore {
 
 // Merits are compared as unsigned keys, which the warp can reduce in one instruction. NaN ranks as -inf, and
-// key 0, below every number, marks an expert that cannot be chosen.
+// key 0, below every number, marks an expert that cannot be chosen. No merit is -0, since no score is.
 __device__ inline uint32_t key_of(float merit) {
-  const uint32_t bits = __float_as_uint(fmaxf(merit, -INFINITY) + 0.f);  // adding zero turns -0 into +0
+  const uint32_t bits = __float_as_uint(fmaxf(merit, -INFINITY));
   return bits ^ (int32_t(bits) >> 31 | 0x80000000);
 }
 
@@ -17,25 +17,42 @@ __device__ inline float merit_of(uint32_t key) {
   return __uint_as_float(key ^ (~(int32_t(key) >> 31) | 0x80000000));
 }
 
-struct Best {
-  uint32_t key;
-  int index;
-};
-
-// Finds the warp's largest key, the one of lowest index among equals, and strikes it out.
+// Returns the index of the warp's `count` largest keys, best first, one in each lane. Ties go to the lower index.
+//
+// A key's distance below the largest is packed above its index, which makes all words distinct. The next winner
+// is then the smallest `word - previous - 1` in wrapping arithmetic: one fused add-and-minimum for each key, and
+// one reduction. Distances too large to pack saturate; if one of those comes up, the rest are measured afresh.
 template <int kPerLane>
-__device__ Best take_best(uint32_t (&keys)[kPerLane]) {
-  uint32_t own = keys[0];
-  int slot = 0;
+__device__ int best_indices(const uint32_t (&keys)[kPerLane], int count) {
+  constexpr uint32_t kIndices = 32 * ceil_pow2(kPerLane), kFar = UINT32_MAX / kIndices;
+  uint32_t base = 0, own = 0;
 #pragma unroll
-  for (int j = 1; j < kPerLane; ++j) own = max(own, keys[j]);
-  const uint32_t key = __reduce_max_sync(kAllLanes, own);
+  for (uint32_t key : keys) base = max(base, key);
+  base = __reduce_max_sync(kAllLanes, base);
+
+  for (int found = 0;;) {
+    uint32_t words[kPerLane];
 #pragma unroll
-  for (int j = kPerLane - 1; j >= 0; --j) slot = keys[j] == own ? j : slot;  // hidden behind the reduction
-  const int index = __reduce_min_sync(kAllLanes, own == key ? 32 * slot + lane_index() : INT32_MAX);
+    for (int j = 0; j < kPerLane; ++j) words[j] = min(base - keys[j], kFar) * kIndices + 32 * j + lane_index();
+#pragma unroll 1
+    for (uint32_t floor = 0; found < count; ++found) {
+      uint32_t gap = words[0] - floor;
 #pragma unroll
-  for (int j = 0; j < kPerLane; ++j) keys[j] = index == 32 * j + lane_index() ? 0 : keys[j];
-  return {key, index};
+      for (int j = 1; j < kPerLane; ++j) gap = __viaddmin_u32(words[j], -floor, gap);
+      const uint32_t word = floor + __reduce_min_sync(kAllLanes, gap);
+      if (word >= kFar * kIndices) break;
+      if (lane_index() == found) own = word;
+      floor = word + 1;
+    }
+    if (found == count) return own % kIndices;
+
+    // Keys that were taken lie above the new base, so their distances wrap around and saturate.
+    base -= kFar;
+    uint32_t gap = UINT32_MAX;
+#pragma unroll
+    for (uint32_t key : keys) gap = min(gap, base - key);
+    base -= __reduce_min_sync(kAllLanes, gap);
+  }
 }
 
 // Strikes out the experts of all but the best groups.
@@ -54,18 +71,21 @@ __device__ void keep_best_groups(const Selection& s, uint32_t (&keys)[kPerLane])
       top_two[1] = max(top_two[1], min(top_two[0], key));
       top_two[0] = max(top_two[0], key);
     }
-    uint32_t key = take_best(top_two).key;
-    if (s.bias && size > 1) key = key_of(merit_of(key) + merit_of(take_best(top_two).key));
+    uint32_t key = __reduce_max_sync(kAllLanes, top_two[0]);
+    if (s.bias && size > 1) {
+      const bool holds_best = lane_index() == __ffs(__ballot_sync(kAllLanes, top_two[0] == key)) - 1;
+      key = key_of(merit_of(key) + merit_of(__reduce_max_sync(kAllLanes, holds_best ? top_two[1] : top_two[0])));
+    }
     if (lane_index() == group) group_key[0] = key;
   }
-  for (int i = 0; i < s.kept_groups; ++i) take_best(group_key);
+  const int best = best_indices(group_key, s.kept_groups);
+  const uint32_t kept = __reduce_or_sync(kAllLanes, lane_index() < s.kept_groups ? 1u << best : 0);
 
-  const uint32_t dropped = __ballot_sync(kAllLanes, group_key[0] != 0);
   const float per_expert = reciprocal(size);
 #pragma unroll
   for (int j = 0; j < kPerLane; ++j) {
     const int group = (32 * j + lane_index() + 0.5f) * per_expert;
-    if (dropped >> (group % 32) & 1) keys[j] = 0;
+    if (!(kept >> (group % 32) & 1)) keys[j] = 0;
   }
 }
 
@@ -73,59 +93,54 @@ __device__ void keep_best_groups(const Selection& s, uint32_t (&keys)[kPerLane])
 template <int kPerLane>
 __device__ int select_experts(const Selection& s, int token, const Matrix& logits, int row) {
   const int lane = lane_index();
-  auto expert = [&](int j) { return min(32 * j + lane, s.experts - 1); };  // spare slots repeat the last
-  auto is_real = [&](int j) { return 32 * j + lane < s.experts; };
+  auto is_real = [&](int j) { return 32 * j < s.experts - lane; };
 
-  float values[kPerLane];
+  float values[kPerLane], bias[kPerLane] = {};
+  const int64_t first = row * logits.stride + lane;
   if (logits.type == Type::kFP32) {
 #pragma unroll
-    for (int j = 0; j < kPerLane; ++j)
-      values[j] = static_cast<const float*>(logits.data)[row * logits.stride + expert(j)];
+    for (int j = 0; j < kPerLane; ++j) values[j] = is_real(j) ? (static_cast<const float*>(logits.data) + first)[32 * j] : -INFINITY;
   } else {
 #pragma unroll
-    for (int j = 0; j < kPerLane; ++j) values[j] = load_half(logits, row * logits.stride + expert(j));
+    for (int j = 0; j < kPerLane; ++j) values[j] = is_real(j) ? load_half(logits, first + 32 * j) : -INFINITY;
+  }
+  if (s.bias) {
+#pragma unroll
+    for (int j = 0; j < kPerLane; ++j) bias[j] = is_real(j) ? (s.bias + lane)[32 * j] : 0.f;
   }
   const bool padding = s.padding && s.padding[token];
-  float bias[kPerLane];
-#pragma unroll
-  for (int j = 0; j < kPerLane; ++j) bias[j] = s.bias ? s.bias[expert(j)] : 0.f;
 
-  // Both scores are a function of one exponential: exp(x - shift) / sum, or 1 / (1 + exp(-x)).
-  float sign = -1.f, shift = 0.f, inverse_sum = 0.f;
   if (s.softmax) {
     float largest = values[0], sum = 0.f;
 #pragma unroll
-    for (int j = 1; j < kPerLane; ++j) largest = fmaxf(largest, values[j]);
-    sign = 1.f, shift = merit_of(__reduce_max_sync(kAllLanes, key_of(largest)));
+    for (float value : values) largest = fmaxf(largest, value);
+    largest = merit_of(__reduce_max_sync(kAllLanes, key_of(largest)));
 #pragma unroll
-    for (int j = 0; j < kPerLane; ++j) sum += is_real(j) ? expf(values[j] - shift) : 0.f;
-    inverse_sum = reciprocal(sum_across(sum));
+    for (float& value : values) sum += value = exp2_fast((value - largest) * M_LOG2Ef);
+    const float inverse_sum = reciprocal(sum_across(sum));
+#pragma unroll
+    for (float& value : values) value *= inverse_sum;
+  } else {
+#pragma unroll
+    for (float& value : values) value = sigmoid(value);
   }
-  auto score = [&](float logit) {
-    const float power = expf(sign * logit - shift);
-    return s.softmax ? __fmul_rn(power, inverse_sum) : reciprocal(1.f + power);
-  };
 
   uint32_t keys[kPerLane];
 #pragma unroll
-  for (int j = 0; j < kPerLane; ++j) {
-    const uint32_t key = key_of(score(values[j]) + bias[j]);
-    keys[j] = is_real(j) ? key : 0;
-  }
+  for (int j = 0; j < kPerLane; ++j) keys[j] = is_real(j) ? key_of(values[j] + bias[j]) : 0;
   if (s.kept_groups < s.groups) keep_best_groups(s, keys);
+  int id = best_indices(keys, s.top_k);
 
-  int id = 0;
-#pragma unroll 1
-  for (int pick = 0; pick < s.top_k; ++pick) {
-    const int best = take_best(keys).index;
-    if (lane == pick) id = best;
+  float weight = 0.f;
+#pragma unroll
+  for (int j = 0; j < kPerLane; ++j) {
+    const float score = __shfl_sync(kAllLanes, values[j], id);
+    if (id / 32 == j) weight = score;
   }
-
-  float weight = score(load_float(logits, row, id));
   if (s.renormalize) {
-    const float total = sum_across(lane < s.top_k ? weight : 0.f, s.top_k);
-    weight *=
-        reciprocal(s.softmax ? fmaxf(total, 1e-12f) : total + 1e-20f);  // the guards of ERNIE and of Hy3
+    weight = lane < s.top_k ? weight : 0.f;
+    const float total = s.top_k <= 8 ? sum_across<8>(weight) : sum_across(weight);
+    weight *= reciprocal(s.softmax ? fmaxf(total, 1e-12f) : total + 1e-20f);  // the guards of ERNIE and of Hy3
   }
   if (padding) id = -1;
   if (lane < s.top_k) {
