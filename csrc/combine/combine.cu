@@ -13,7 +13,7 @@ constexpr int kBatch = 9;  // eight routed experts and a shared one
 
 template <class T>
 __global__ void __launch_bounds__(32 * kWarps)
-    combine_kernel(const __grid_constant__ CombineParams p, const int spans) {
+    combine_kernel(const __grid_constant__ CombineParams p, const int spans, const int streams) {
   const int64_t warp = int64_t(blockIdx.x) * kWarps + warp_index(), token = warp / spans;
   const int lane = lane_index(), column = (warp - token * spans) * kWarpColumns + lane * 8;
   const int picks = p.top_k + p.shared_experts;
@@ -30,8 +30,8 @@ __global__ void __launch_bounds__(32 * kWarps)
     for (int j = 0; j < kBatch; ++j) {
       const unsigned row = __shfl_sync(kAllLanes, own_row, j);
       if (row < p.row_count && column < p.columns) {
-        chunks[j] = *reinterpret_cast<const uint4*>(static_cast<const T*>(p.rows.data) + row * p.rows.stride +
-                                                    column);
+        const uint4* from = reinterpret_cast<const uint4*>(static_cast<const T*>(p.rows.data) + row * p.rows.stride + column);
+ chunks[j] = streams ? __ldcs(from) : *from;
       }
     }
     const float weight = unsigned(own_row) < p.row_count ? own_weight : 0.f;
@@ -52,7 +52,7 @@ __global__ void __launch_bounds__(32 * kWarps)
 void combine(const CombineParams& p, const Gpu& gpu) {
   const int spans = ceil_div(p.columns, kWarpColumns);
   const Grid grid{unsigned(ceil_div(int64_t(p.tokens) * spans, kWarps)), 32 * kWarps};
-  with_half_type(p.rows.type, [&]<class T>(T) { launch<combine_kernel<T>>(grid, gpu, p, spans); });
+  with_half_type(p.rows.type, [&]<class T>(T) { launch<combine_kernel<T>>(grid, gpu, p, spans, knob("CS", 1)); });
 }
 
 }  // namespace hycore

@@ -80,10 +80,15 @@ Argument& Argument::shaped_as_one_of(std::initializer_list<Shape> shapes) {
   return *this;
 }
 
+// Taken from the shortest stride up, each axis must step clear of all that the earlier ones span.
 Argument& Argument::writable() {
+  if (numel() == 0) return *this;
   for (int axis = 0; axis < dim(); ++axis) {
-    require(size(axis) <= 1 || stride(axis) != 0 || numel() == 0, name_,
-            " is written to, so it must not be an expanded view; its strides are ", strides_);
+    int64_t span = 1;
+    for (int inner = 0; inner < dim(); ++inner) {
+      if (std::pair(stride(inner), inner) < std::pair(stride(axis), axis)) span += (size(inner) - 1) * stride(inner);
+    }
+    require(size(axis) == 1 || stride(axis) >= span, name_, " is written to, so its elements must not overlap; its strides are ", strides_);
   }
   return *this;
 }

@@ -6,8 +6,10 @@
 namespace hycore {
 
 constexpr int kMaxDevices = 64;
+constexpr int kMaxGridHeight = 65535;
 constexpr int kMaxSharedBytes = 227 * 1024;  // of one block
-constexpr int kSmSharedBytes = 228 * 1024;   // of one SM, which keeps 1 KB of it for each block
+constexpr int kSmSharedBytes = 228 * 1024;   // of one SM
+constexpr int kSystemSharedBytes = 1024;  // what the system takes of that for each block
 
 struct Gpu {
   int index;

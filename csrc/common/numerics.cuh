@@ -81,6 +81,14 @@ __device__ inline float load_float(const Matrix& matrix, int64_t row, int column
   return matrix.type == Type::kFP32 ? static_cast<const float*>(matrix.data)[at] : load_half(matrix, at);
 }
 
+// For a matrix of 16-bit or FP8 values.
+__device__ inline void store_float(const Matrix& matrix, int64_t row, int column, float value) {
+  void* at = static_cast<char*>(matrix.data) + (row * matrix.stride + column) * size_of(matrix.type);
+  if (matrix.type == Type::kBF16) store_as<bf16, 1>(at, &value);
+  if (matrix.type == Type::kFP16) store_as<fp16, 1>(at, &value);
+  if (matrix.type == Type::kFP8) store_as<fp8, 1>(at, &value);
+}
+
 __device__ inline int64_t load_index(const Indices& indices, int64_t i) {
   if (indices.wide) return static_cast<const int64_t*>(indices.data)[i * indices.stride];
   return static_cast<const int32_t*>(indices.data)[i * indices.stride];
@@ -95,6 +103,9 @@ __device__ inline float reciprocal(float x) {
   asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
   return result;
 }
+
+// `n / d` from `1.f / d`. Exact while `n` is below 2^20.
+__device__ inline int small_quotient(int n, float per_divisor) { return (n + 0.5f) * per_divisor; }
 
 __device__ inline float exp2_fast(float x) {
   float result;
@@ -116,6 +127,16 @@ template <int kLanes = 32>
 __device__ float max_across(float x) {
 #pragma unroll
   for (int step = 1; step < kLanes; step *= 2) x = fmaxf(x, __shfl_xor_sync(kAllLanes, x, step));
+  return x;
+}
+
+// The sum over this lane and those below it.
+__device__ inline int prefix_sum(int x) {
+#pragma unroll
+  for (int step = 1; step < 32; step *= 2) {
+    const int below = __shfl_up_sync(kAllLanes, x, step);
+    if (lane_index() >= step) x += below;
+  }
   return x;
 }
 

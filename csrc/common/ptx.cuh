@@ -3,6 +3,7 @@
 
 #include <cuda.h>
 
+#include <array>
 #include <cstdint>
 #include <type_traits>
 
@@ -189,8 +190,13 @@ __device__ inline void tma_load(uint32_t shared, const CUtensorMap& map, Barrier
       : "memory");
 }
 
-__device__ inline void tma_load(uint32_t shared, const CUtensorMap& map, Barrier full, const int (&at)[5],
-                                Eviction eviction) {
+using TmaCoordinates = std::array<int, 5>;
+
+__device__ inline void tma_prefetch(const CUtensorMap& map, const TmaCoordinates& at) {
+  asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(&map), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]) : "memory");
+}
+
+__device__ inline void tma_load(uint32_t shared, const CUtensorMap& map, Barrier full, const TmaCoordinates& at, Eviction eviction) {
   asm volatile(
       "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
       " [%0], [%1, {%3, %4, %5, %6, %7}], [%2], %8;" ::"r"(shared),

@@ -11,20 +11,13 @@
 
 #include <utility>
 
-#include "common/numerics.cuh"
-#include "common/tensor_map.h"
+#include "common/tile.cuh"
 
 namespace hycore {
 
 constexpr int kWarpgroup = 128;
 constexpr int kMmaRows = 64;
 constexpr int kMmaBytes = 32;
-constexpr int kTileAlignment = 8 * kSwizzleBytes;
-
-// The offset of a byte within a swizzled tile.
-__device__ inline uint32_t swizzled(int row, int byte) {
-  return row * kSwizzleBytes + (byte ^ (row % 8 * 16));
-}
 
 // A tile in shared memory, as WGMMA addresses it.
 class TileDescriptor {

@@ -22,7 +22,7 @@ __global__ void __launch_bounds__(32 * Sorter::kMaxWarps) dispatch_kernel(const 
       ids[i] = pick(base, i) < last && shared[i] < 0 ? load_index(p.ids, pick(base, i) - token * p.shared_experts) : -1;
     }
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i) bins[i] = shared[i] < 0 ? sorter.bin_of(ids[i]) : p.experts - p.shared_experts + shared[i];
+    for (int i = 0; i < kBatch; ++i) bins[i] = shared[i] < 0 ? expert_of(p,ids[i]) : p.experts - p.shared_experts + shared[i];
   };
 
 #pragma unroll 1

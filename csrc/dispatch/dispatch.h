@@ -15,7 +15,8 @@ struct alignas(16) RowBlock {
 // Asks a dispatch to also cut each expert's rows into the fewest blocks, about equal in size.
 struct BlockList {
   RowBlock* blocks;
-  int capacity;  // entries past the last block get zero rows
+  int* count;
+  int capacity;
   int max_rows;
   int* counters;  // zeroed along the way, for the kernels that will share out the blocks
   int counter_count;

@@ -11,8 +11,7 @@
 #include <algorithm>
 
 #include "common/launch.cuh"
-#include "common/numerics.cuh"
-#include "dispatch/dispatch.h"
+#include "dispatch/expert_of.cuh"
 
 namespace hycore {
 
@@ -38,11 +37,6 @@ class Sorter {
   }
 
   __device__ int warp() const { return blockIdx.x * warps_ + warp_; }
-
-  __device__ int bin_of(int64_t id) const {
-    if (p_.expert_map.data) id = uint64_t(id) < p_.mapped_ids ? load_index(p_.expert_map, id) : -1;
-    return uint64_t(id) < p_.experts - p_.shared_experts ? id : p_.experts;
-  }
 
   __device__ void count(int bin) const { atomicAdd(&cell(warp_, bin).count, 1); }
 
@@ -105,11 +99,7 @@ class Sorter {
       const int blocks = p_.list.blocks && bin < p_.experts ? ceil_div(unsigned(rows), p_.list.max_rows) : 0;
       int2 sum = {rows, blocks};
       if (warp_ < busy_warps) {
-#pragma unroll
-        for (int step = 1; step < 32; step *= 2) {
-          const int x = __shfl_up_sync(kAllLanes, sum.x, step), y = __shfl_up_sync(kAllLanes, sum.y, step);
-          if (lane >= step) sum.x += x, sum.y += y;
-        }
+        sum = {prefix_sum(rows), prefix_sum(blocks)};
         if (lane == 31) warp_sums[warp_] = sum;
       }
       __syncthreads();
@@ -135,8 +125,7 @@ class Sorter {
     }
     if (gridDim.x > 1) cluster_arrive();
     if (p_.list.blocks && blockIdx.x == 0) {
-#pragma unroll 1
-      for (int i = carry.y + threadIdx.x; i < p_.list.capacity; i += 32 * kWarps) p_.list.blocks[i] = {};
+      if (threadIdx.x == 0) *p_.list.count = carry.y;
 #pragma unroll 1
       for (int i = threadIdx.x; i < p_.list.counter_count; i += 32 * kWarps) p_.list.counters[i] = 0;
     }

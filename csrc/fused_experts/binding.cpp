@@ -8,7 +8,7 @@ namespace {
 constexpr int64_t kMaxChannels = 1 << 20;
 
 // Describes `weights` [experts, halves * rows, columns], and tells the form of `scale` from its shape.
-ExpertWeights describe(const Argument& weights, Argument scale, int halves, bool& block_scaled) {
+ExpertWeights describe(const Argument& weights, Argument scale, int halves) {
   const int64_t experts = weights.size(0), rows = weights.size(1) / halves, columns = weights.size(2);
   const int64_t row_blocks = ceil_div(rows, kScaleBlock), column_blocks = ceil_div(columns, kScaleBlock);
   const bool fp8 = weights.dtype() == kFP8;
@@ -22,12 +22,13 @@ ExpertWeights describe(const Argument& weights, Argument scale, int halves, bool
                          {experts, halves * rows, 1},
                          {experts, halves * row_blocks, column_blocks}});
   const int per_expert = scale.numel() / experts;
-  block_scaled = scale.dim() == 3 && scale.size(1) != halves * rows;
+  const bool block_scaled = scale.dim() == 3 && scale.size(1) != halves * rows;
   return {
       .data = weights.data(),
       .expert_stride = weights.stride(0),
       .row_stride = weights.stride(1),
       .type = weights.type(),
+.block_scaled = block_scaled,
       .scale = scale.data<float>(),
       .per_expert = per_expert,
       .per_half = per_expert / halves,
@@ -38,7 +39,7 @@ ExpertWeights describe(const Argument& weights, Argument scale, int halves, bool
 std::tuple<Tensor> binding(Call& call, const Tensor& x_, const Tensor& gate_up_, const Tensor& down_,
                            const Tensor& weights_, const Tensor& ids_, const MaybeTensor& gate_up_scale,
                            const MaybeTensor& down_scale, const MaybeTensor& expert_map,
-                           const MaybeTensor& input_scale_, const MaybeTensor& hidden_scale_,
+                           const MaybeTensor& input_scale, const MaybeTensor& hidden_scale,
                            int64_t shared_experts) {
   auto x = call("x", x_).activations().shaped({kAny, kAny});
   const int64_t tokens = x.size(0), hidden = x.size(1);
@@ -60,20 +61,18 @@ std::tuple<Tensor> binding(Call& call, const Tensor& x_, const Tensor& gate_up_,
   set_expert_map(p.picks, call("expert_map", expert_map));
   p.weights = call("weights", weights_).floats().shaped(ids.shape()).dense_rows().matrix();
 
-  bool down_block_scaled;
-  p.gate_up = describe(gate_up, call("gate_up_scale", gate_up_scale), 2, p.block_scaled);
-  p.down = describe(down, call("down_scale", down_scale), 1, down_block_scaled);
-  require(p.block_scaled == down_block_scaled,
+  p.gate_up = describe(gate_up, call("gate_up_scale", gate_up_scale), 2);
+  p.down = describe(down, call("down_scale", down_scale), 1);
+  require(p.gate_up.block_scaled == p.down.block_scaled,
           "down_scale and gate_up_scale must both be per block, or neither");
   auto static_scale = [&](const char* name, const MaybeTensor& tensor, int64_t most) {
     require(!tensor || gate_up.dtype() == kFP8, name, " is for FP8, but gate_up is ",
             name_of(gate_up.dtype()));
-    return call(name, tensor).of({Dtype::Float}).shaped_as_one_of({{}, {1}, {most}}).contiguous();
+    auto scale = call(name, tensor).of({Dtype::Float}).shaped_as_one_of({{}, {1}, {most}}).contiguous();
+    return ActivationScale{.data = scale.data<float>(), .per_expert = scale.numel() > 1};
   };
-  auto hidden_scale = static_scale("hidden_scale", hidden_scale_, experts);
-  p.input_scale = static_scale("input_scale", input_scale_, 1).data<float>();
-  p.hidden_scale = hidden_scale.data<float>();
-  p.hidden_scale_stride = hidden_scale.numel() > 1;
+  p.input_scale = static_scale("input_scale", input_scale, 1);
+  p.hidden_scale = static_scale("hidden_scale", hidden_scale, experts);
 
   if (!call.launches()) return {};
   require(hidden % 64 == 0, "x must have a hidden size that is a multiple of 64, got ", hidden);
@@ -84,7 +83,7 @@ std::tuple<Tensor> binding(Call& call, const Tensor& x_, const Tensor& gate_up_,
   Tensor out = call.empty({tokens, hidden}, x.dtype());
   if (tokens == 0) return out;
   p.out = {out.data_ptr(), hidden, x.type()};
-  Tensor scratch = call.empty({int64_t(fused_experts_scratch_bytes(p, call.gpu()))}, Dtype::Byte);
+  Tensor scratch = call.empty({int64_t(fused_experts_scratch_bytes(p))}, Dtype::Byte);
   fused_experts(p, scratch.data_ptr(), call.gpu());
   return out;
 }

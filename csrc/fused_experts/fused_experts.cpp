@@ -9,6 +9,7 @@
 #include <cmath>
 
 #include "combine/combine.h"
+#include "fused_experts/few_tokens.h"
 #include "fused_experts/projection.h"
 #include "fused_experts/quantize.h"
 
@@ -17,11 +18,14 @@ namespace {
 
 constexpr int kMaxChunkTokens = 16384;
 
+double mean_rows(const DispatchParams& picks, int tokens) {
+  return double(tokens) * picks.top_k / (picks.expert_map.data ? picks.mapped_ids : picks.experts - picks.shared_experts);
+}
+
 // The most rows in a block: enough for nearly every expert to read its weights once, and otherwise as few as
 // can be, since each takes room from the weights in the ring.
 int choose_max_rows(const DispatchParams& picks, int tokens) {
-  const int choices = picks.expert_map.data ? picks.mapped_ids : picks.experts - picks.shared_experts;
-  const double mean = double(tokens) * picks.top_k / choices;
+  const double mean = mean_rows(picks, tokens);
   const double most = std::min<double>(tokens, mean + 4 * std::sqrt(mean) + 4);
   if (knob("ROWS", 0)) return knob("ROWS", 0);  // TUNING
   for (int rows : {8, 16, 32, kMaxDecodeRows, 128}) {
@@ -42,7 +46,8 @@ class Chain {
     picks_ = p.picks;
     BlockList& list = picks_.list;
     list.max_rows = choose_max_rows(p.picks, chunk_);
-    list.capacity = std::min(rows, p.picks.experts + rows / list.max_rows) + 1;
+    list.capacity = std::min(rows, p.picks.experts + rows / list.max_rows);
+ list.count = take<int>(1);
     list.counter_count = 1 + ceil_div(p.hidden, panel_);
     list.counters = take<int>(list.counter_count);
     list.blocks = take<RowBlock>(list.capacity);
@@ -50,12 +55,11 @@ class Chain {
     picks_.order = take<int>(rows);
     picks_.inverse = take<int>(rows);
 
-    const Type hidden_type = p.hidden_scale ? Type::kFP8 : p.x.type;
-    hidden_ = take_matrix(rows, p.width, hidden_type);
+    hidden_ = take_matrix(rows, p.width, p.hidden_type());
     outputs_ = take_matrix(rows, panel_, p.x.type);
     if (p.gate_up.type == Type::kFP8) {
-      x_fp8_ = take_quantized(chunk_, p.hidden, p.input_scale);
-      if (!p.hidden_scale) hidden_fp8_ = take_quantized(rows, p.width, nullptr);
+      x_fp8_ = take_quantized(chunk_, p.hidden, p.input_scale.data);
+      if (!p.hidden_scale.data) hidden_fp8_ = take_quantized(rows, p.width, nullptr);
     }
   }
 
@@ -80,7 +84,7 @@ class Chain {
   }
 
   QuantizeParams take_quantized(int64_t rows, int columns, const float* given_scale) {
-    const bool per_group = p_.block_scaled && !given_scale;
+    const bool per_group = p_.down.block_scaled && !given_scale;
     return {
         .columns = columns,
         .out = take<char>(rows * columns),
@@ -118,10 +122,8 @@ class Chain {
     dispatch(picks, gpu);
 
     const int rows = tokens * picks.picks_per_token();
-    const ActivationScale hidden_scale{p_.hidden_scale, p_.hidden_scale_stride};
     Projection up{
         .gated = true,
-        .block_scaled = p_.block_scaled,
         .weights = p_.gate_up,
         .experts = picks.experts,
         .channels = p_.width,
@@ -131,20 +133,20 @@ class Chain {
         .order = picks.order,
         .picks_per_token = picks.picks_per_token(),
         .out = hidden_,
-        .out_scale = hidden_scale,
+        .out_scale = p_.hidden_scale,
         .list = picks.list,
-    };
+.likely_dense = mean_rows(picks, tokens) >= 2,
+};
     if (x_fp8_.columns) quantize_input(up, x_fp8_, tokens, nullptr, gpu);
     project(up, gpu);
 
     Projection down{
-        .block_scaled = p_.block_scaled,
         .weights = p_.down,
         .experts = picks.experts,
         .channels = p_.hidden,
         .depth = p_.width,
         .in = hidden_,
-        .in_scale = hidden_scale,
+        .in_scale = p_.hidden_scale,
         .out = outputs_,
         .list = picks.list,
         .list_is_old = true,
@@ -178,12 +180,8 @@ class Chain {
 
 }  // namespace
 
-size_t fused_experts_scratch_bytes(const ExpertsParams& params, const Gpu&) {
-  return Chain(params, nullptr).bytes();
-}
+size_t fused_experts_scratch_bytes(const ExpertsParams& params) { return few_tokens::fits(params) ? few_tokens::scratch_bytes(params) : Chain(params, nullptr).bytes(); }
 
-void fused_experts(const ExpertsParams& params, void* scratch, const Gpu& gpu) {
-  Chain(params, scratch).run(gpu);
-}
+void fused_experts(const ExpertsParams& params, void* scratch, const Gpu& gpu) { few_tokens::fits(params) ? few_tokens::run(params, scratch, gpu) : Chain(params, scratch).run(gpu); }
 
 }  // namespace hycore

@@ -24,17 +24,21 @@ template <class C>
 void launch_config(const Projection& projection, const Gpu& gpu) {
   Params p{projection};
   for (int i = 0; i < C::kTiles; ++i) p.maps[i] = weight_map<C>(p, i);
-  p.channel_tiles = ceil_div(p.last_channel - p.first_channel, C::kChannels);
+  const int channels = p.last_channel - p.first_channel;
+  p.channel_tiles = ceil_div(channels, C::kChannels);
+  p.whole_tiles = knob("RAGGED", 1) ? std::max(channels / C::kChannels, 1) : p.channel_tiles;
   p.steps = ceil_div(p.depth * sizeof(typename C::T), kSwizzleBytes);
   p.stage_bytes = C::kWeightBytes + p.list.max_rows * kSwizzleBytes;
   p.eviction = knob("EVICT", !C::kPrefill) ? Eviction::kFirst : Eviction::kNormal;
   p.debug = knob("DEBUG", 0);  // TUNING
 
+  p.warm_steps = (knob(C::kGated ? "WARMU" : "WARMD", 16) << 20) / (C::kBlocksPerSm * gpu.sms * C::kWeightBytes);
+
   static_assert(sizeof(Shared) <= kTileAlignment);
-  const int room = kSmSharedBytes / C::kBlocksPerSm - 2 * kTileAlignment;  // the system's share, and `Shared`
+  const int room = kSmSharedBytes / C::kBlocksPerSm - kSystemSharedBytes - kTileAlignment;
   const int stage_needs = p.stage_bytes + C::kBlockScaled * p.list.max_rows * sizeof(float);
   p.stages = std::min(knob("STAGES", kMaxStages), room / stage_needs);
-  const int tiles = (p.list.capacity - 1) * p.channel_tiles;
+  const int tiles = p.list.capacity * p.channel_tiles;
   launch<projection_kernel<C>>(
       {std::min(tiles, knob("PERSM", C::kBlocksPerSm) * gpu.sms), C::kThreads, p.stages * stage_needs}, gpu,
       p);
@@ -56,7 +60,7 @@ void launch_format(const Projection& p, const Gpu& gpu) {
 
 void project(const Projection& p, const Gpu& gpu) {
   using projection::launch_format;
-  if (p.block_scaled) return launch_format<fp8, true>(p, gpu);
+  if (p.weights.block_scaled) return launch_format<fp8, true>(p, gpu);
   if (p.weights.type == Type::kFP8) return launch_format<fp8>(p, gpu);
   with_half_type(p.weights.type, [&]<class T>(T) { launch_format<T>(p, gpu); });
 }

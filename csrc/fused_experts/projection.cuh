@@ -47,7 +47,9 @@ struct Config {
 
 struct Params : Projection {
   CUtensorMap maps[2];  // one for each weight tile
-  int channel_tiles, steps, stages, stage_bytes;
+  int channel_tiles, whole_tiles;  // of one block of rows; only its last tile can be narrow
+  int steps, stages, stage_bytes;
+  int warm_steps;  // how much each block prefetches into L2 while it waits for the previous kernel
   Eviction eviction;
   int debug;  // TUNING
 };
@@ -90,10 +92,49 @@ __device__ inline int source_row(const Params& p, int row) {
   return p.order ? p.order[row] / p.picks_per_token : row;
 }
 
+// Tickets run through the blocks of rows in order, so that the tiles in flight share their operands in L2. Narrow
+// tiles come after all the others, where they even out the finish. Returns the block, or `blocks` and up for none.
+template <class C>
+__device__ unsigned locate(const Params& p, unsigned ticket, unsigned blocks, int& channel) {
+  const unsigned whole = blocks * p.whole_tiles;
+  const unsigned block = ticket < whole ? ticket / p.whole_tiles : p.whole_tiles < p.channel_tiles ? ticket - whole : blocks;
+  channel = p.first_channel + (ticket < whole ? ticket - block * p.whole_tiles : p.whole_tiles) * C::kChannels;
+  return block;
+}
+
+template <class C>
+__device__ TmaCoordinates weights_at(int expert, unsigned channel, int step) {
+  return {int(step * (kSwizzleBytes / sizeof(typename C::T))), 0, 0, int(channel / C::kWarpChannels), expert};
+}
+
+// Keeps memory busy while the previous kernel drains, by pulling the first weights into L2: those that will not
+// fit in the ring if the list is known, or else a guess.
+template <class C>
+__device__ void warm_up(const Params& p, unsigned blocks) {
+  const int skipped = p.list_is_old ? p.stages : 0;
+  for (int i = skipped + lane_index(); i < skipped + p.warm_steps; i += 32) {
+    int channel;
+    const unsigned block = locate<C>(p, blockIdx.x + i / p.steps * gridDim.x, blocks, channel);
+    if (block >= blocks) break;
+    const int expert = p.list_is_old ? __ldcg(&p.list.blocks[block].expert) : block;
+#pragma unroll
+    for (int tile = 0; tile < C::kTiles; ++tile) tma_prefetch(p.maps[tile], weights_at<C>(expert, channel, i % p.steps));
+  }
+  __syncwarp();
+}
+
 template <class C>
 __device__ void schedule(const Params& p, Pipeline pipe) {
   if (lane_index() < C::kTiles) prefetch_tensor_map(p.maps[lane_index()]);
-  if (!p.list_is_old) await_predecessor();
+  if (!p.list_is_old) {
+    if (p.likely_dense) warm_up<C>(p, p.experts);
+    await_predecessor();
+  }
+  auto load_block = [&](unsigned index) { return __ldcg(reinterpret_cast<const int4*>(p.list.blocks) + min(index, p.list.capacity - 1)); };
+  unsigned loaded = blockIdx.x / p.whole_tiles;  // nearly always right, and it need not wait for the count
+  int4 block = load_block(loaded);
+  const unsigned blocks = uniform(__ldcg(p.list.count));
+  if (p.list_is_old) warm_up<C>(p, blocks);
 
   // Short tiles draw the next ticket at once, to hide its latency. Long ones draw late, to balance the load.
   const bool draw_early = p.steps <= p.stages;
@@ -102,10 +143,11 @@ __device__ void schedule(const Params& p, Pipeline pipe) {
     if (lane_index() == 0) drawn = gridDim.x + atomicAdd(p.list.counters, 1);
   };
   while (true) {
-    const unsigned ticket = uniform(drawn), index = ticket / p.channel_tiles;
-    const int4 block = __ldcg(reinterpret_cast<const int4*>(p.list.blocks) + min(index, p.list.capacity - 1));
+    int channel;
+    const unsigned index = locate<C>(p, uniform(drawn), blocks, channel);
+    if (index != loaded && index < blocks) block = load_block(loaded = index);
     if (draw_early) draw();
-    const Tile tile{uniform(block.x), block.y, uniform(block.z), int(p.first_channel + (ticket - index * p.channel_tiles) * C::kChannels)};
+    const Tile tile{uniform(block.x), block.y, index < blocks ? uniform(block.z) : 0, channel};
     pipe.taken[pipe.post.slot].wait(pipe.post.parity ^ 1);
     if (elected()) {
       pipe.queue[pipe.post.slot] = tile;
@@ -114,16 +156,15 @@ __device__ void schedule(const Params& p, Pipeline pipe) {
     pipe.post.advance(kQueueSlots);
     if (tile.rows == 0) return;
 
-    const int first_warp = unsigned(tile.channel) / C::kWarpChannels;
     for (int step = 0; step < p.steps; ++step, pipe.at.advance(p.stages)) {
-      const int slot = pipe.at.slot, column = step * (kSwizzleBytes / sizeof(typename C::T));
+      const int slot = pipe.at.slot;
       pipe.empty[slot].wait(pipe.at.parity ^ 1);
       if (elected()) {
         pipe.full[slot].arrive_expecting(C::kWeightBytes);
 #pragma unroll
         for (int i = 0; i < C::kTiles; ++i) {
           tma_load(pipe.ring + slot * p.stage_bytes + i * C::kTileBytes, p.maps[i], pipe.full[slot],
-                   {column, 0, 0, first_warp, tile.expert}, p.eviction);
+                   weights_at<C>(tile.expert, tile.channel, step), p.eviction);
         }
       }
     }
@@ -215,10 +256,8 @@ class Consumer {
 
   // Where the scale of the lane's row `half` of weight tile `i` is.
   __device__ const float* weight_scale(int i, int half) const {
-    const ExpertWeights& w = p_.weights;
     const int channel = min(lane_channel() + (C::kGated ? i : 2 * i + half), p_.channels - 1);
-    return w.scale + int64_t(tile_.expert) * w.per_expert + (C::kGated ? half * w.per_half : 0) +
-           (C::kBlockScaled ? channel / kScaleBlock : channel) * w.per_row;
+    return p_.weights.scale_at(tile_.expert, C::kGated ? half : 0, channel);
   }
 
   // Requested before the product, and first used after it.

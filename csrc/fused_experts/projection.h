@@ -8,16 +8,9 @@ namespace hycore {
 constexpr int kMaxDecodeRows = 64;
 constexpr int kMaxPrefillRows = 192;
 
-// The FP8 scale of an activation is `data[expert * per_expert + row * per_row + group * per_group]`.
-struct ActivationScale {
-  const float* data;
-  int per_expert, per_row, per_group;
-};
-
 // One grouped product: for each block of rows, its activations times its expert's weights.
 struct Projection {
   bool gated;  // weights hold gate and up rows, and the output is their SwiGLU
-  bool block_scaled;
   ExpertWeights weights;
   int experts, channels, depth;
   int first_channel, last_channel;  // the part of the output to compute, which starts at column 0 of `out`
@@ -32,6 +25,7 @@ struct Projection {
 
   BlockList list;    // with one counter
   bool list_is_old;  // complete before the previous kernel began, so weights can load while that one runs
+  bool likely_dense;  // the list probably has one block for each expert
 };
 
 void project(const Projection& projection, const Gpu& gpu);

@@ -16,12 +16,12 @@ void read_from(RopeParams::Heads& heads, const Argument& source, int64_t head_di
 }
 
 // Writes to a [T, H, D] or [pages, page_size, H, D] tensor.
-void write_to(RopeParams::Heads& heads, const Argument& target, Argument scale, int64_t kv_heads) {
+void write_to(RopeParams::Heads& heads, const Argument& target, bool fp8, Argument scale, int64_t kv_heads) {
   heads.out = target.data();
   heads.out_page = target.stride(0);
   heads.out_token = target.stride(target.dim() - 3);
   heads.out_head = target.stride(target.dim() - 2);
-  heads.fp8 = target.type() == Type::kFP8;
+  heads.fp8 = fp8;
 
   scale.of({Dtype::Float}).contiguous();
   if (!scale) return;
@@ -34,13 +34,12 @@ void write_to(RopeParams::Heads& heads, const Argument& target, Argument scale, 
   heads.heads_per_scale = heads.count / count;
 }
 
-std::tuple<> binding(Call& call, const Tensor& q_, const MaybeTensor& k_, const MaybeTensor& v_,
-                     const Tensor& positions_, const MaybeTensor& slots_, const Tensor& table_,
-                     const Tensor& k_cache_, const Tensor& v_cache_, const MaybeTensor& q_weight,
-                     const MaybeTensor& k_weight, double eps, bool norm_first, bool interleaved,
-                     const MaybeTensor& k_scale, const MaybeTensor& v_scale, bool quantize_q,
-                     const MaybeTensor& q_scale, int64_t padding_slot, const Tensor& out_,
-                     const MaybeTensor& out_scale_) {
+// Allocates whichever of `out_` and `out_scale_` is needed and absent.
+void run(Call& call, const Tensor& q_, const MaybeTensor& k_, const MaybeTensor& v_, const Tensor& positions_,
+         const MaybeTensor& slots_, const Tensor& table_, const Tensor& k_cache_, const Tensor& v_cache_,
+         const MaybeTensor& q_weight, const MaybeTensor& k_weight, double eps, bool norm_first, bool interleaved,
+         const MaybeTensor& k_scale, const MaybeTensor& v_scale, bool quantize_q, const MaybeTensor& q_scale,
+         int64_t padding_slot, MaybeTensor& out_, MaybeTensor& out_scale_) {
   const bool packed = !k_;
   require(packed == !v_, "qkv must be one tensor or three");
   auto q =
@@ -53,6 +52,7 @@ std::tuple<> binding(Call& call, const Tensor& q_, const MaybeTensor& k_, const 
   };
   auto k_cache = cache("k_cache", k_cache_, {kAny, kAny, kAny, kAny});
   auto v_cache = cache("v_cache", v_cache_, k_cache.shape());
+  require(k_cache.numel() == 0 || k_cache.data() != v_cache.data(), "v_cache must not be the same memory as k_cache");
   const int64_t kv_heads = k_cache.size(2), head_dim = k_cache.size(3);
   const int64_t cache_slots = k_cache.size(0) * k_cache.size(1);
   require(kv_heads > 0 && head_dim > 0 && cache_slots <= INT32_MAX,
@@ -63,8 +63,8 @@ std::tuple<> binding(Call& call, const Tensor& q_, const MaybeTensor& k_, const 
   require(q_heads > 0 && q.size(q.dim() - 1) == (q.dim() == 3 ? 1 : in_heads) * head_dim, q.name(),
           " must hold more than ", in_heads - q_heads, " whole heads of ", head_dim,
           " channels, to match k_cache; got shape ", q.shape());
-  require(tokens * in_heads <= INT32_MAX / 2, q.name(), " must hold under 2^30 heads in all, got shape ",
-          q.shape());
+  const int64_t all_heads = q_heads + 2 * kv_heads;
+  require(all_heads <= kMaxGridHeight && tokens * all_heads <= INT32_MAX / 2, q.name(), " must hold under 2^16 heads for a token and 2^30 in all, got shape ", q.shape());
   auto separate = [&](const char* name, const MaybeTensor& tensor) {
     return call(name, tensor)
         .of({dtype})
@@ -83,11 +83,14 @@ std::tuple<> binding(Call& call, const Tensor& q_, const MaybeTensor& k_, const 
           table.shape());
   require(eps >= 0 && std::isfinite(float(eps)), "eps must be finite and not negative, got ", eps);
 
-  auto out = call("out", out_).shaped({tokens, q_heads, head_dim}).writable();
-  quantize_q ? out.of({kFP8}) : out.of({dtype});
   require(quantize_q || !q_scale, "q_scale needs quantize_q=True");
+  const bool finds_scales = quantize_q && !q_scale;
+  require(finds_scales || !out_scale_, "out_scale goes with quantize_q=True and no q_scale");
+  const Dtype out_dtype = quantize_q ? kFP8 : dtype;
+  if (call.launches() && !out_) out_ = call.empty({tokens, q_heads, head_dim}, out_dtype);
+  if (call.launches() && !out_scale_ && finds_scales) out_scale_ = call.empty({tokens, q_heads}, Dtype::Float);
+  auto out = call("out", out_).of({out_dtype}).shaped({tokens, q_heads, head_dim}).writable();
   auto out_scale = call("out_scale", out_scale_).of({Dtype::Float}).shaped({tokens, q_heads}).writable();
-  require(bool(out_scale) == (quantize_q && !q_scale), "out_scale goes with quantize_q=True and no q_scale");
 
   if (call.launches()) {
     require(head_dim % kRopeChannelsPerLane == 0 && head_dim <= kRopeMaxHeadDim,
@@ -122,9 +125,9 @@ std::tuple<> binding(Call& call, const Tensor& q_, const MaybeTensor& k_, const 
   read_from(q_part, q, head_dim, 0, q_heads);
   read_from(k_part, packed ? q : k, head_dim, packed ? q_heads : 0, kv_heads);
   read_from(v_part, packed ? q : v, head_dim, packed ? q_heads + kv_heads : 0, kv_heads);
-  write_to(q_part, out, call("q_scale", q_scale), kv_heads);
-  write_to(k_part, k_cache, call("k_scale", k_scale), kv_heads);
-  write_to(v_part, v_cache, call("v_scale", v_scale), kv_heads);
+  write_to(q_part, out, quantize_q, call("q_scale", q_scale), kv_heads);
+  write_to(k_part, k_cache, k_cache.type() == Type::kFP8, call("k_scale", k_scale), kv_heads);
+  write_to(v_part, v_cache, v_cache.type() == Type::kFP8, call("v_scale", v_scale), kv_heads);
   auto gain = [&](const char* name, const MaybeTensor& tensor) {
     return call(name, tensor).of({Dtype::Float, dtype}).shaped({head_dim}).aligned_rows().matrix();
   };
@@ -132,21 +135,40 @@ std::tuple<> binding(Call& call, const Tensor& q_, const MaybeTensor& k_, const 
   k_part.gain = gain("k_weight", k_weight);
 
   if (call.launches() && tokens > 0) rope_norm_store(p, call.gpu());
+}
+
+// The common case, with the fewest arguments to parse. Its second output is empty unless it finds scales.
+std::tuple<Tensor, Tensor> packed_binding(Call& call, const Tensor& qkv, const Tensor& positions, const MaybeTensor& slots,
+    const Tensor& table, const Tensor& k_cache, const Tensor& v_cache, const MaybeTensor& q_weight, const MaybeTensor& k_weight,
+    double eps, bool norm_first, bool interleaved, const MaybeTensor& k_scale, const MaybeTensor& v_scale, bool quantize_q,
+    const MaybeTensor& q_scale, int64_t padding_slot) {
+  MaybeTensor out, out_scale;
+  run(call, qkv, {}, {}, positions, slots, table, k_cache, v_cache, q_weight, k_weight, eps, norm_first, interleaved, k_scale,
+      v_scale, quantize_q, q_scale, padding_slot, out, out_scale);
+  if (!call.launches()) return {};
+  return {*std::move(out), out_scale ? *std::move(out_scale) : call.empty({0}, Dtype::Float)};
+}
+
+std::tuple<> into_binding(Call& call, const Tensor& q, const MaybeTensor& k, const MaybeTensor& v, const Tensor& positions, const MaybeTensor& slots,
+    const Tensor& table, const Tensor& k_cache, const Tensor& v_cache, const MaybeTensor& q_weight, const MaybeTensor& k_weight,
+    double eps, bool norm_first, bool interleaved, const MaybeTensor& k_scale, const MaybeTensor& v_scale, bool quantize_q,
+    const MaybeTensor& q_scale, int64_t padding_slot, const Tensor& given, MaybeTensor out_scale) {
+  MaybeTensor out = given;
+  run(call, q, k, v, positions, slots, table, k_cache, v_cache, q_weight, k_weight, eps, norm_first, interleaved, k_scale,
+      v_scale, quantize_q, q_scale, padding_slot, out, out_scale);
   return {};
 }
 
 }  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(hycore, library) {
-  Operator<binding>::define(
-      library, "rope_norm_store",
-      "(Tensor q, Tensor? k, Tensor? v, Tensor positions, Tensor? slot_mapping, Tensor table, "
-      "Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor? q_weight, Tensor? k_weight, float eps, bool "
-      "norm_first, "
-      "bool interleaved, Tensor? k_scale, Tensor? v_scale, bool quantize_q, Tensor? q_scale, int "
-      "padding_slot, "
-      "Tensor(c!) out, Tensor(d!)? out_scale)",
-      "()");
+  const std::string common =
+      "Tensor positions, Tensor? slot_mapping, Tensor table, Tensor(a!) k_cache, Tensor(b!) v_cache, "
+      "Tensor? q_weight, Tensor? k_weight, float eps, bool norm_first, bool interleaved, Tensor? k_scale, "
+      "Tensor? v_scale, bool quantize_q, Tensor? q_scale, int padding_slot";
+  Operator<packed_binding>::define(library, "rope_norm_store", "(Tensor qkv, " + common + ")", "(Tensor, Tensor)");
+  Operator<into_binding>::define(library, "rope_norm_store_into",
+      "(Tensor q, Tensor? k, Tensor? v, " + common + ", Tensor(c!) out, Tensor(d!)? out_scale)", "()");
 }
 
 }  // namespace hycore

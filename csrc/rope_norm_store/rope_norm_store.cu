@@ -1,7 +1,7 @@
 // QK-norm, RoPE, quantisation and the cache write, in one pass through registers.
 //
 // A lane holds 16 channels of a head, chosen so that both halves of every rotary pair are among them; a head
-// of 128 takes 8 lanes. A warp takes the same run of heads from as many tokens as fill it, so it is all Q,
+// of 128 takes 8 lanes. A block takes the same run of heads from as many tokens as fill it, so it is all Q,
 // all K or all V and never diverges. Each lane folds its angles and gains into a 2 x 2 matrix for each pair, once
 // for the run, and keeps the next few heads in flight to shared memory that no other lane touches (16 KB a
 // block). Nothing waits for another warp. With few tokens the runs are single heads, since latency is what counts.
@@ -81,9 +81,9 @@ __device__ float inverse_rms(const float (&x)[kChannels], float per_channel, flo
 template <class T, bool kInterleaved, int kLanes>
 __global__ void __launch_bounds__(kThreads, 5) rope_norm_store_kernel(const __grid_constant__ RopeParams p, const Split split) {
   __shared__ uint4 inbox[kInFlight][2][kThreads];
-  const unsigned warp = blockIdx.x * (kThreads / 32) + warp_index(), runs = split.q_runs + 2 * split.kv_runs;
-  const int token = warp / runs * (32 / kLanes) + lane_index() / kLanes, lane = threadIdx.x % kLanes;
-  int run = warp % runs, kind = RopeParams::kQ;
+  const int token = (blockIdx.z * gridDim.x + blockIdx.x) * (kThreads / kLanes) + threadIdx.x / kLanes, lane = threadIdx.x % kLanes;
+  if (uniform(token) >= p.tokens) return;
+  int run = blockIdx.y, kind = RopeParams::kQ;
   if (run >= split.q_runs) run -= split.q_runs, kind = RopeParams::kK;
   if (kind == RopeParams::kK && run >= split.kv_runs) run -= split.kv_runs, kind = RopeParams::kV;
   const RopeParams::Heads& heads = p.heads[kind];
@@ -95,7 +95,7 @@ __global__ void __launch_bounds__(kThreads, 5) rope_norm_store_kernel(const __gr
   const int low = turns ? lane * 8 : lane * kChannels, apart = turns ? pairs : 8, high = low + apart;
   const int64_t in_head = live ? heads.in_head : 0;
   const T* in = static_cast<const T*>(heads.in) + (live ? token * heads.in_token + first * in_head + low : 0);
-  if (blockIdx.x < split.early_blocks) {
+  if ((blockIdx.z * gridDim.y + blockIdx.y) * gridDim.x < split.early_blocks) {
 #pragma unroll
     for (int h = 0; h < kInFlight; ++h) {
       if (h < count) prefetch_l2(in + h * in_head + (live && turns ? low : 0));
@@ -188,12 +188,15 @@ __global__ void __launch_bounds__(kThreads, 5) rope_norm_store_kernel(const __gr
 
 template <int kLanes>
 void launch_with_lanes(const RopeParams& p, const Gpu& gpu) {
-  // Runs grow once there are enough warps to fill the GPU.
+  // Runs grow once there are enough blocks to fill the GPU.
   const int q_heads = p.heads[RopeParams::kQ].count, kv_heads = p.heads[RopeParams::kK].count;
-  const int token_groups = ceil_div(p.tokens, 32 / kLanes);
-  const int run = knob("RUN", std::min(ceil_pow2(ceil_div(token_groups * (q_heads + 2 * kv_heads), 20 * gpu.sms)), 8));
+  const int token_groups = ceil_div(p.tokens, kThreads / kLanes);
+  const int run = knob("RUN", std::min(ceil_pow2(ceil_div(token_groups * (q_heads + 2 * kv_heads), 5 * gpu.sms)), 8));
   const Split split{run, ceil_div(q_heads, run), ceil_div(kv_heads, run), knob("EARLY", 5) * gpu.sms};
-  const Grid grid{ceil_div(token_groups * (split.q_runs + 2 * split.kv_runs), kThreads / 32), kThreads};
+  // Blocks start in layers of one run for each SM, so every SM gets the same mix of long and short runs, and a
+  // token's angles are still in L2 for its last run.
+  const int slabs = std::min(ceil_div(token_groups, knob("SLAB", gpu.sms)), kMaxGridHeight);
+  const Grid grid{dim3(ceil_div(token_groups, slabs), split.q_runs + 2 * split.kv_runs, slabs), kThreads};
   with_half_type(p.type, [&]<class T>(T) {
     p.interleaved ? launch<rope_norm_store_kernel<T, true, kLanes>>(grid, gpu, p, split)
                   : launch<rope_norm_store_kernel<T, false, kLanes>>(grid, gpu, p, split);

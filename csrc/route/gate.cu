@@ -222,7 +222,7 @@ Tiling choose_tiling(const Gate& gate, const Selection& s, const Gpu& gpu) {
     if (clusters * kMaxSplits <= gpu.sms) return {tokens, 1, splits(clusters), false};
   }
   const int passes = ceil_div(expert_tiles, max_warpgroups(split));
-  const int tokens = ceil_div(s.tokens, 64) * passes <= gpu.sms ? 64 : max_tokens(split);
+  const int tokens = ceil_div(s.tokens, 64) * passes <= gpu.sms / 2 ? 64 : max_tokens(split);
   return {tokens, ceil_div(expert_tiles, passes), splits(ceil_div(s.tokens, tokens) * passes), passes == 1};
 }
 

@@ -7,6 +7,7 @@ namespace hycore {
 namespace {
 
 constexpr int kWarps = 4;
+constexpr int kMaxFusedTokens = 128;  // beyond this, selecting on every SM is worth a second launch
 
 __device__ void prefetch_inputs(const Matrix& logits, const Selection& s, int token) {
   const int expert = 32 * lane_index();
@@ -35,7 +36,7 @@ __global__ void __launch_bounds__(32 * Sorter::kMaxWarps)
   take_turn();
 
   const bool live = token < s.tokens && lane_index() < s.top_k;
-  const int bin = token < s.tokens ? sorter.bin_of(select_experts<kPerLane>(s, token, logits, token)) : 0;
+  const int bin = token < s.tokens ? expert_of(plan,select_experts<kPerLane>(s, token, logits, token)) : 0;
   if (live) sorter.count(bin);
   sorter.scan();
   if (token < s.tokens) sorter.place(token * s.top_k + lane_index(), bin, live);
@@ -44,7 +45,7 @@ __global__ void __launch_bounds__(32 * Sorter::kMaxWarps)
 
 template <int kPerLane>
 void launch_selection(const Matrix& logits, const Selection& s, const DispatchParams* plan, const Gpu& gpu) {
-  if (plan && s.tokens <= knob("FUSE", 256)) {
+  if (plan && s.tokens <= kMaxFusedTokens) {
     const Grid grid = Sorter::grid(*plan, s.tokens, gpu);
     if (s.tokens <= grid.cluster * grid.threads / 32) return launch<select_and_sort_kernel<kPerLane>>(grid, gpu, logits, s, *plan);
   }

@@ -84,7 +84,7 @@ __device__ void keep_best_groups(const Selection& s, uint32_t (&keys)[kPerLane])
   const float per_expert = reciprocal(size);
 #pragma unroll
   for (int j = 0; j < kPerLane; ++j) {
-    const int group = (32 * j + lane_index() + 0.5f) * per_expert;
+    const int group = small_quotient(32 * j + lane_index(), per_expert);
     if (!(kept >> (group % 32) & 1)) keys[j] = 0;
   }
 }

@@ -47,8 +47,24 @@ def register(name: str, portable: Callable[..., Any], fake: Callable[..., Any]) 
         with torch.no_grad():
             return portable(*args)
 
+    def checked_fake(*args: Any) -> Any:
+        # One meta tensor, such as a parameter that was never loaded, sends a whole call here.
+        for argument, value in zip(check._schema.arguments, args, strict=True):
+            if isinstance(value, torch.Tensor) and value.device != args[0].device:
+                raise ValueError(f"{argument.name} must be on {args[0].device} like the first argument, but is on {value.device}")
+        return fake(*args)
+
     # The CUDA implementation forwards to the second name on GPUs other than Hopper.
     for alias in name, f"_portable_{name}":
         _library.impl(alias, checked, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"hycore::{name}", fake, lib=_library)
-    return getattr(torch.ops.hycore, name).default
+        _library.impl(alias, torch.library.fallthrough_kernel, "Autograd")
+    torch.library.register_fake(f"hycore::{name}", checked_fake, lib=_library)
+    op = getattr(torch.ops.hycore, name).default
+
+    def call(*args: Any) -> Any:
+        # With no backward, a gradient that should flow through the operator would silently go missing.
+        if args[0].requires_grad and torch.is_grad_enabled():
+            raise ValueError(f"the input of {name} requires a gradient, but hycore is for inference: use torch.no_grad()")
+        return op(*args)
+
+    return call

@@ -75,23 +75,22 @@ def rope_norm_store(
     Returns:
         Q [T, Hq, D], and its scale: FP32 [T, Hq], the given `q_scale`, or None if it is not quantised.
     """
-    q, k, v = (qkv, None, None) if isinstance(qkv, Tensor) else qkv
-    if out is None:
-        cache_shape, shape = k_cache.shape, q.shape
-        if len(cache_shape) != 4 or cache_shape[3] == 0:
-            raise ValueError(f"k_cache must be [pages, page_size, heads, head_dim], got {list(cache_shape)}")
-        if len(shape) not in (2, 3):
-            raise ValueError(f"qkv must have 2 or 3 dimensions, got {list(shape)}")
-        heads = shape[1] if len(shape) == 3 else shape[1] // cache_shape[3]
-        heads = max(0, heads - 2 * cache_shape[2]) if k is None else heads
-        out = q.new_empty((shape[0], heads, cache_shape[3]), dtype=FP8 if quantize_q else None)
-    if quantize_q and q_scale is None and out_scale is None:
-        out_scale = q.new_empty(out.shape[:2], dtype=torch.float32)
-    _op(
-        q, k, v, positions, slot_mapping, table, k_cache, v_cache, q_weight, k_weight, eps, norm_first,
-        interleaved, k_scale, v_scale, quantize_q, q_scale, padding_slot, out, out_scale,
+    options = (
+        positions, slot_mapping, table, k_cache, v_cache, q_weight, k_weight, eps, norm_first, interleaved,
+        k_scale, v_scale, quantize_q, q_scale, padding_slot,
     )  # fmt: skip
-    return out, out_scale if q_scale is None else q_scale
+    finds_scales = quantize_q and q_scale is None
+    if out is None and out_scale is None and isinstance(qkv, Tensor):
+        out, found = _packed(qkv, *options)
+        return out, found if finds_scales else q_scale
+
+    q, k, v = _sources(qkv)
+    if out is None:
+        out = _empty_query(q, k is None, k_cache, quantize_q)
+    if out_scale is None and finds_scales:
+        out_scale = q.new_empty(out.shape[:2], dtype=torch.float32)
+    _into(q, k, v, *options, out, out_scale)
+    return out, out_scale if finds_scales else q_scale
 
 
 def rope_norm(
@@ -103,13 +102,45 @@ def rope_norm(
     """
     if kv_heads <= 0 or head_dim <= 0:
         raise ValueError(f"kv_heads and head_dim must be positive, got {kv_heads} and {head_dim}")
-    q = qkv if isinstance(qkv, Tensor) else qkv[0]
+    q = _sources(qkv)[0]
     scaled = options.get("k_scale") is not None or options.get("v_scale") is not None
     k, v = (q.new_empty((q.shape[0], 1, kv_heads, head_dim), dtype=FP8 if scaled else None) for _ in "kv")
     return *rope_norm_store(qkv, positions, None, table, k, v, **options), k.squeeze(1), v.squeeze(1)
 
 
-def _portable(q: Tensor, k: Tensor | None, v: Tensor | None, *args: Any) -> None:
+def _sources(qkv: QKV) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    if isinstance(qkv, Tensor):
+        return qkv, None, None
+    if len(qkv) != 3:
+        raise ValueError(f"qkv must be one tensor or three, got {len(qkv)}")
+    return qkv
+
+
+def _empty_query(q: Tensor, packed: bool, k_cache: Tensor, quantize_q: bool) -> Tensor:
+    if k_cache.dim() != 4 or k_cache.shape[3] == 0:
+        raise ValueError(f"k_cache must be [pages, page_size, heads, head_dim], got {list(k_cache.shape)}")
+    if q.dim() not in (2, 3):
+        raise ValueError(f"qkv must have 2 or 3 dimensions, got {list(q.shape)}")
+    kv_heads, head_dim = k_cache.shape[2:]
+    heads = q.shape[1] if q.dim() == 3 else q.shape[1] // head_dim
+    heads = max(0, heads - 2 * kv_heads) if packed else heads
+    return q.new_empty((q.shape[0], heads, head_dim), dtype=FP8 if quantize_q else None)
+
+
+def _portable(qkv: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
+    query, scale = reference.rope_norm_store(qkv, *options)
+    given = options[-2]
+    found = qkv.new_empty(0, dtype=torch.float32) if scale is None or given is not None else scale
+    return query.contiguous(), found.contiguous()
+
+
+def _fake(qkv: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
+    _, _, _, k_cache, *_, quantize_q, q_scale, _ = options
+    query = _empty_query(qkv, True, k_cache, quantize_q)
+    return query, qkv.new_empty(query.shape[:2] if quantize_q and q_scale is None else 0, dtype=torch.float32)
+
+
+def _portable_into(q: Tensor, k: Tensor | None, v: Tensor | None, *args: Any) -> None:
     *options, out, out_scale = args
     query, scale = reference.rope_norm_store(q if k is None or v is None else (q, k, v), *options)
     out.copy_(query)
@@ -117,4 +148,5 @@ def _portable(q: Tensor, k: Tensor | None, v: Tensor | None, *args: Any) -> None
         out_scale.copy_(scale)
 
 
-_op = register("rope_norm_store", _portable, fake=lambda *args: None)
+_packed = register("rope_norm_store", _portable, _fake)
+_into = register("rope_norm_store_into", _portable_into, fake=lambda *args: None)

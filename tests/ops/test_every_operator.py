@@ -88,6 +88,24 @@ def test_no_tokens(device, example):
         example.verify(call, result)
 
 
+def test_gradients_are_refused(device, example):
+    call = example.make(device, 5)
+    first = next(iter(call.values()))
+    if first.is_floating_point():
+        first.requires_grad_()
+        with pytest.raises(ValueError, match="requires a gradient"):
+            example.operator(**call)
+    with torch.no_grad():
+        example.verify(call, example.operator(**call))
+
+
+def test_a_tensor_that_was_never_loaded(device, example):
+    for _, call in variations(example.make(device, 5), lambda x: x.to("meta")):
+        if any(not x.is_meta for x in tensors_in(call)):
+            with pytest.raises(ValueError, match="meta"):
+                example.operator(**call)
+
+
 def test_inputs_survive(device, example):
     call = example.make(device, 33)
     inputs = {name: value for name, value in call.items() if name not in WRITTEN}

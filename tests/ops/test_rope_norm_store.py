@@ -49,7 +49,7 @@ FORMS = [
     case(cache=FP8, kv_scales=2, quantize_q=True, sanitize=True),
     case(cache=torch.uint8, kv_scales=2, q_scales=2, dtype=FP16, interleaved=True, sanitize=True),
     case(q_scales=10),
-    case(head_dim=512, quantize_q=True),
+    case(head_dim=256, quantize_q=True),
     case(page_size=1),
     case(page_size=7),
     case(page_size=256),

@@ -1,0 +1,17 @@
+#pragma once
+
+#include <cstddef>
+
+#include "fused_experts/fused_experts.h"
+
+// The experts of up to eight tokens in two launches, with no sort, quantisation or sum of their own.
+namespace hycore::few_tokens {
+
+// Whether the call's activations fit in shared memory beside the weights in flight.
+bool fits(const ExpertsParams& params);
+
+size_t scratch_bytes(const ExpertsParams& params);
+
+void run(const ExpertsParams& params, void* scratch, const Gpu& gpu);
+
+}  // namespace hycore::few_tokens
