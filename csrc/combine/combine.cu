@@ -17,14 +17,15 @@ __global__ void __launch_bounds__(32 * kWarps)
   const int64_t warp = int64_t(blockIdx.x) * kWarps + warp_index(), token = warp / spans;
   const int lane = lane_index(), column = (warp - token * spans) * kWarpColumns + lane * 8;
   const int picks = p.top_k + p.shared_experts;
-  take_turn();
   if (token >= p.tokens) return;
+  if (!p.picks_are_old) take_turn();
 
   float total[8] = {};
   for (int first = 0; first < picks; first += kBatch) {
     const int pick = first + lane;
     const int own_row = lane < kBatch && pick < picks ? p.inverse[token * picks + pick] : -1;
     const float own_weight = lane < kBatch && pick < p.top_k ? load_float(p.weights, token, pick) : 1.f;
+    if (p.picks_are_old) take_turn();
     uint4 chunks[kBatch] = {};
 #pragma unroll
     for (int j = 0; j < kBatch; ++j) {

@@ -11,6 +11,7 @@ struct CombineParams {
   int tokens, top_k;
   int shared_experts;  // picks that follow each token's `top_k`, and have weight 1
   const int* inverse;  // [tokens, top_k + shared_experts]
+  bool picks_are_old;  // `inverse` and `weights` were complete before the previous kernel began
   Matrix weights;      // [tokens, top_k]
   Matrix out;
 };

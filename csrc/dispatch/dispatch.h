@@ -15,8 +15,7 @@ struct alignas(16) RowBlock {
 // Asks a dispatch to also cut each expert's rows into the fewest blocks, about equal in size.
 struct BlockList {
   RowBlock* blocks;
-  int* count;
-  int capacity;
+  int capacity;  // entries past the last block get zero rows
   int max_rows;
   int* counters;  // zeroed along the way, for the kernels that will share out the blocks
   int counter_count;

@@ -125,7 +125,8 @@ class Sorter {
     }
     if (gridDim.x > 1) cluster_arrive();
     if (p_.list.blocks && blockIdx.x == 0) {
-      if (threadIdx.x == 0) *p_.list.count = carry.y;
+      #pragma unroll 1
+      for (int i = carry.y + threadIdx.x; i < p_.list.capacity; i += 32 * kWarps) p_.list.blocks[i] = {};
 #pragma unroll 1
       for (int i = threadIdx.x; i < p_.list.counter_count; i += 32 * kWarps) p_.list.counters[i] = 0;
     }

@@ -21,6 +21,7 @@ ExpertWeights describe(const Argument& weights, Argument scale, int halves) {
                          {experts, halves * rows},
                          {experts, halves * rows, 1},
                          {experts, halves * row_blocks, column_blocks}});
+  require(scale.numel() <= INT32_MAX, scale.name(), " must hold under 2^31 values, got shape ", scale.shape());
   const int per_expert = scale.numel() / experts;
   const bool block_scaled = scale.dim() == 3 && scale.size(1) != halves * rows;
   return {
@@ -83,7 +84,7 @@ std::tuple<Tensor> binding(Call& call, const Tensor& x_, const Tensor& gate_up_,
   Tensor out = call.empty({tokens, hidden}, x.dtype());
   if (tokens == 0) return out;
   p.out = {out.data_ptr(), hidden, x.type()};
-  Tensor scratch = call.empty({int64_t(fused_experts_scratch_bytes(p))}, Dtype::Byte);
+  Tensor scratch = call.empty({int64_t(fused_experts_scratch_bytes(p, call.gpu()))}, Dtype::Byte);
   fused_experts(p, scratch.data_ptr(), call.gpu());
   return out;
 }

@@ -6,57 +6,68 @@
 namespace hycore::few_tokens {
 namespace {
 
-Params describe(const ExpertsParams& e, const ExpertWeights& weights, int channels, int depth, int in_rows, const ActivationScale& in_scale) {
-  const int steps = ceil_div(depth * size_of(weights.type), kSwizzleBytes);
-  return {
-      .picks = e.picks,
-      .pick_weights = e.weights,
-      .weights = weights,
-      .channels = channels,
-      .depth = depth,
-      .steps = steps,
-      .in_rows = in_rows,
-      .in_scale = in_scale,
-      .groups = weights.block_scaled && !in_scale.data ? steps : 1,
-      .debug = knob("DEBUG", 0),  // TUNING
-  };
-}
+// With more tokens, the launches saved count for less than the weights that are read twice.
+constexpr int64_t kMaxWeightBytes = 128 << 20;
 
-int rows_of(const ExpertsParams& e) { return e.picks.tokens * e.picks.picks_per_token(); }
-Params describe_up(const ExpertsParams& e) { return describe(e, e.gate_up, e.width, e.hidden, e.picks.tokens, e.input_scale); }
-Params describe_down(const ExpertsParams& e) { return describe(e, e.down, e.hidden, e.width, rows_of(e), e.hidden_scale); }
-int shared_bytes(const Params& p) { return sizeof(Shared) + p.staged_bytes(); }
+int picks_of(const ExpertsParams& e) { return e.picks.tokens * e.picks.picks_per_token(); }
 
-template <class T>
-void launch_both(const Params& up, const Params& down, const Gpu& gpu) {
-  launch<few_tokens_kernel<T, true>>({gpu.sms, kThreads, shared_bytes(up)}, gpu, up);
-  launch<few_tokens_kernel<T, false>>({gpu.sms, kThreads, shared_bytes(down)}, gpu, down);
+// One launch, without its tensors.
+struct Layout {
+  Layout(const ExpertsParams& e, bool gated, const Gpu& gpu) {
+    p.picks = e.picks;
+    p.pick_weights = e.weights;
+    p.weights = gated ? e.gate_up : e.down;
+    p.channels = gated ? e.width : e.hidden;
+    p.depth = gated ? e.hidden : e.width;
+    p.in_rows = gated ? e.picks.tokens : picks_of(e);
+    p.in_scale = gated ? e.input_scale : e.hidden_scale;
+    p.debug = knob("DEBUG", 0);  // TUNING
+    p.out_scale = e.hidden_scale;
+
+    p.steps = ceil_div(p.depth * size_of(p.weights.type), kSwizzleBytes);
+    p.pitch = gated ? round_up(p.steps, 4) : p.steps;  // the four steps of a stage must lie in one group of eight
+    p.groups = p.weights.block_scaled && !p.in_scale.data ? p.steps : 1;
+    const int units = ceil_div(gated ? picks_of(e) * e.width * 2 : e.hidden, kUnitRows * gpu.sms);  // of a block
+    p.unit_channels = gated ? kUnitRows / 2 : ceil_div(e.hidden, units * gpu.sms);  // fewer than 16 evens the shares
+    p.per_divisor = gated ? float(p.unit_channels) / e.width : 1.f / p.steps;
+
+    p.scales_offset = sizeof(Shared) + round_up(p.in_rows * p.pitch, 8) * kSwizzleBytes;
+    p.sums_offset = p.scales_offset + p.in_rows * p.groups * sizeof(float);
+    shared_bytes = p.sums_offset + units * kWarps * (gated ? 1 : kMaxTokens) * kUnitRows * sizeof(float);
+  }
+
+  Params p{};
+  int shared_bytes;
+};
+
+template <class T, bool kGated>
+void project(const ExpertsParams& e, const Matrix& in, const Matrix& out, const Gpu& gpu) {
+  auto [p, shared_bytes] = Layout(e, kGated, gpu);
+  const ExpertWeights& w = p.weights;
+  constexpr int kHalves = kGated ? 2 : 1;
+  const Axis rows{p.channels, w.row_stride, p.unit_channels}, halves{kHalves, p.channels * w.row_stride, kHalves};
+  p.map = tile_map(w.data, w.type, p.depth, {rows, halves, {1, 0, 1}, {e.picks.experts, w.expert_stride, 1}});
+  p.in = in, p.out = out;
+  launch<few_tokens_kernel<T, kGated>>({gpu.sms, kThreads, shared_bytes}, gpu, p);
 }
 
 }  // namespace
 
-bool fits(const ExpertsParams& e) {
-  if (e.picks.tokens > knob("FEW", kTokens) || e.picks.picks_per_token() > 32 || rows_of(e) > kMaxRows) return false;
-  return shared_bytes(describe_up(e)) + shared_bytes(describe_down(e)) <= kSmSharedBytes - 2 * kSystemSharedBytes;
+bool fits(const ExpertsParams& e, const Gpu& gpu) {
+  if (e.picks.tokens > knob("FEW", kMaxTokens) || picks_of(e) > kMaxPicks) return false;
+  if (e.picks.tokens > 1 && 3ll * picks_of(e) * e.hidden * e.width * size_of(e.down.type) > kMaxWeightBytes) return false;
+  return Layout(e, true, gpu).shared_bytes + Layout(e, false, gpu).shared_bytes <= kSmSharedBytes - 2 * kSystemSharedBytes - 2 * kTileAlignment;
 }
 
-size_t scratch_bytes(const ExpertsParams& e) { return size_t(rows_of(e)) * e.width * size_of(e.hidden_type()); }
+size_t scratch_bytes(const ExpertsParams& e) { return size_t(picks_of(e)) * e.width * 2; }
 
 void run(const ExpertsParams& e, void* scratch, const Gpu& gpu) {
-  Params up = describe_up(e), down = describe_down(e);
-  up.in = e.x;
-  up.out = down.in = {scratch, e.width, e.hidden_type()};
-  up.out_scale = e.hidden_scale;
-  up.unit_channels = kUnitRows / 2;
-  up.per_divisor = float(up.unit_channels) / e.width;
-
-  down.out = e.out;
-  const int units_each = ceil_div(e.hidden, kUnitRows * gpu.sms);
-  down.unit_channels = ceil_div(e.hidden, units_each * gpu.sms);  // fewer than 16, if that evens the shares
-  down.per_divisor = 1.f / down.steps;
-
-  if (e.gate_up.type == Type::kFP8) return launch_both<fp8>(up, down, gpu);
-  with_half_type(e.x.type, [&]<class T>(T) { launch_both<T>(up, down, gpu); });
+  const Matrix hidden{scratch, e.width, e.hidden_scale.data ? Type::kFP8 : e.x.type};
+  auto both = [&]<class T>(T) {
+    project<T, true>(e, e.x, hidden, gpu);
+    project<T, false>(e, hidden, e.out, gpu);
+  };
+  e.gate_up.type == Type::kFP8 ? both(fp8{}) : with_half_type(e.x.type, both);
 }
 
 }  // namespace hycore::few_tokens

@@ -4,11 +4,11 @@
 
 #include "fused_experts/fused_experts.h"
 
-// The experts of up to eight tokens in two launches, with no sort, quantisation or sum of their own.
+// The experts of a few tokens in two launches, with no sort, quantisation or sum of their own.
 namespace hycore::few_tokens {
 
 // Whether the call's activations fit in shared memory beside the weights in flight.
-bool fits(const ExpertsParams& params);
+bool fits(const ExpertsParams& params, const Gpu& gpu);
 
 size_t scratch_bytes(const ExpertsParams& params);
 

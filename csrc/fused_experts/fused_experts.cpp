@@ -18,14 +18,11 @@ namespace {
 
 constexpr int kMaxChunkTokens = 16384;
 
-double mean_rows(const DispatchParams& picks, int tokens) {
-  return double(tokens) * picks.top_k / (picks.expert_map.data ? picks.mapped_ids : picks.experts - picks.shared_experts);
-}
-
 // The most rows in a block: enough for nearly every expert to read its weights once, and otherwise as few as
 // can be, since each takes room from the weights in the ring.
 int choose_max_rows(const DispatchParams& picks, int tokens) {
-  const double mean = mean_rows(picks, tokens);
+  const int choices = picks.expert_map.data ? picks.mapped_ids : picks.experts - picks.shared_experts;
+  const double mean = double(tokens) * picks.top_k / choices;
   const double most = std::min<double>(tokens, mean + 4 * std::sqrt(mean) + 4);
   if (knob("ROWS", 0)) return knob("ROWS", 0);  // TUNING
   for (int rows : {8, 16, 32, kMaxDecodeRows, 128}) {
@@ -46,16 +43,15 @@ class Chain {
     picks_ = p.picks;
     BlockList& list = picks_.list;
     list.max_rows = choose_max_rows(p.picks, chunk_);
-    list.capacity = std::min(rows, p.picks.experts + rows / list.max_rows);
- list.count = take<int>(1);
-    list.counter_count = 1 + ceil_div(p.hidden, panel_);
+    list.capacity = std::min(rows, p.picks.experts + rows / list.max_rows) + 1;
+ list.counter_count = 1 + ceil_div(p.hidden, panel_);
     list.counters = take<int>(list.counter_count);
     list.blocks = take<RowBlock>(list.capacity);
     picks_.offsets = take<int>(p.picks.experts + 1);
     picks_.order = take<int>(rows);
     picks_.inverse = take<int>(rows);
 
-    hidden_ = take_matrix(rows, p.width, p.hidden_type());
+    hidden_ = take_matrix(rows, p.width, p.hidden_scale.data ? Type::kFP8 : p.x.type);
     outputs_ = take_matrix(rows, panel_, p.x.type);
     if (p.gate_up.type == Type::kFP8) {
       x_fp8_ = take_quantized(chunk_, p.hidden, p.input_scale.data);
@@ -135,7 +131,6 @@ class Chain {
         .out = hidden_,
         .out_scale = p_.hidden_scale,
         .list = picks.list,
-.likely_dense = mean_rows(picks, tokens) >= 2,
 };
     if (x_fp8_.columns) quantize_input(up, x_fp8_, tokens, nullptr, gpu);
     project(up, gpu);
@@ -163,6 +158,7 @@ class Chain {
                .top_k = picks.top_k,
                .shared_experts = picks.shared_experts,
                .inverse = picks.inverse,
+.picks_are_old = true,
                .weights = from(p_.weights, first),
                .out = from(p_.out, first, down.first_channel)},
               gpu);
@@ -180,8 +176,8 @@ class Chain {
 
 }  // namespace
 
-size_t fused_experts_scratch_bytes(const ExpertsParams& params) { return few_tokens::fits(params) ? few_tokens::scratch_bytes(params) : Chain(params, nullptr).bytes(); }
+size_t fused_experts_scratch_bytes(const ExpertsParams& params, const Gpu& gpu) { return few_tokens::fits(params, gpu) ? few_tokens::scratch_bytes(params) : Chain(params, nullptr).bytes(); }
 
-void fused_experts(const ExpertsParams& params, void* scratch, const Gpu& gpu) { few_tokens::fits(params) ? few_tokens::run(params, scratch, gpu) : Chain(params, scratch).run(gpu); }
+void fused_experts(const ExpertsParams& params, void* scratch, const Gpu& gpu) { few_tokens::fits(params, gpu) ? few_tokens::run(params, scratch, gpu) : Chain(params, scratch).run(gpu); }
 
 }  // namespace hycore

@@ -19,9 +19,9 @@ struct ExpertWeights {
   const float* scale;
   int per_expert, per_half, per_row;
 
-  // `half` tells gate from up. Under block scales, the next 128 columns have the next scale.
-  HYCORE_HOST_DEVICE const float* scale_at(int expert, int half, unsigned row) const {
-    return scale + int64_t(expert) * per_expert + (half * per_half + (block_scaled ? row / kScaleBlock : row) * per_row);
+  // `half` tells gate from up, and `group` counts 128 columns.
+  HYCORE_HOST_DEVICE const float* scale_at(int expert, int half, unsigned row, int group) const {
+    return scale + unsigned(expert * per_expert + half * per_half + (block_scaled ? row / kScaleBlock * per_row + group : row * per_row));
   }
 };
 
@@ -37,12 +37,9 @@ struct ExpertsParams {
   int hidden, width;
   ExpertWeights gate_up, down;
   ActivationScale input_scale, hidden_scale;  // static, if present
-
-  // The SwiGLU output can be stored in FP8 only if its scale is known beforehand.
-  Type hidden_type() const { return hidden_scale.data ? Type::kFP8 : x.type; }
 };
 
-size_t fused_experts_scratch_bytes(const ExpertsParams& params);
+size_t fused_experts_scratch_bytes(const ExpertsParams& params, const Gpu& gpu);
 
 void fused_experts(const ExpertsParams& params, void* scratch, const Gpu& gpu);
 

@@ -24,35 +24,33 @@ template <class C>
 void launch_config(const Projection& projection, const Gpu& gpu) {
   Params p{projection};
   for (int i = 0; i < C::kTiles; ++i) p.maps[i] = weight_map<C>(p, i);
-  const int channels = p.last_channel - p.first_channel;
-  p.channel_tiles = ceil_div(channels, C::kChannels);
-  p.whole_tiles = knob("RAGGED", 1) ? std::max(channels / C::kChannels, 1) : p.channel_tiles;
+  p.channel_tiles = ceil_div(p.last_channel - p.first_channel, C::kChannels);
   p.steps = ceil_div(p.depth * sizeof(typename C::T), kSwizzleBytes);
   p.stage_bytes = C::kWeightBytes + p.list.max_rows * kSwizzleBytes;
-  p.eviction = knob("EVICT", !C::kPrefill) ? Eviction::kFirst : Eviction::kNormal;
+  p.eviction = knob(C::kGated ? "EVU" : "EVD", !C::kPrefill) ? Eviction::kFirst : Eviction::kNormal;
   p.debug = knob("DEBUG", 0);  // TUNING
 
-  p.warm_steps = (knob(C::kGated ? "WARMU" : "WARMD", 16) << 20) / (C::kBlocksPerSm * gpu.sms * C::kWeightBytes);
-
   static_assert(sizeof(Shared) <= kTileAlignment);
-  const int room = kSmSharedBytes / C::kBlocksPerSm - kSystemSharedBytes - kTileAlignment;
+  const int room = (C::kGated && !C::kPrefill ? knob("ROOMU", 114) * 1024 : kSmSharedBytes / C::kBlocksPerSm) - kSystemSharedBytes - kTileAlignment;
   const int stage_needs = p.stage_bytes + C::kBlockScaled * p.list.max_rows * sizeof(float);
   p.stages = std::min(knob("STAGES", kMaxStages), room / stage_needs);
-  const int tiles = p.list.capacity * p.channel_tiles;
+  const int tiles = (p.list.capacity - 1) * p.channel_tiles;
   launch<projection_kernel<C>>(
-      {std::min(tiles, knob("PERSM", C::kBlocksPerSm) * gpu.sms), C::kThreads, p.stages * stage_needs}, gpu,
+      {std::min(tiles, knob(C::kGated ? "PERU" : "PERD", C::kBlocksPerSm) * gpu.sms), C::kThreads, p.stages * stage_needs}, gpu,
       p);
 }
 
 template <class T, bool kBlockScaled = false>
 void launch_format(const Projection& p, const Gpu& gpu) {
-  if (p.list.max_rows > kMaxDecodeRows) {
-    p.gated ? launch_config<Config<T, true, kBlockScaled, true>>(p, gpu)
-            : launch_config<Config<T, false, kBlockScaled, true>>(p, gpu);
-  } else {
-    p.gated ? launch_config<Config<T, true, kBlockScaled, false>>(p, gpu)
-            : launch_config<Config<T, false, kBlockScaled, false>>(p, gpu);
+  const bool prefill = p.list.max_rows > kMaxDecodeRows;
+  if (!p.gated) {
+    return prefill ? launch_config<Config<T, false, kBlockScaled, 2>>(p, gpu) : launch_config<Config<T, false, kBlockScaled, 1>>(p, gpu);
   }
+  if (!prefill) return launch_config<Config<T, true, kBlockScaled, 1>>(p, gpu);
+  if constexpr (!kBlockScaled) {  // the narrower tile loads more for each product, so it must save more than a little
+    if (knob("THREE", 1.1 * round_up(p.channels, 96) < round_up(p.channels, 128))) return launch_config<Config<T, true, false, 3>>(p, gpu);
+  }
+  launch_config<Config<T, true, kBlockScaled, 2>>(p, gpu);
 }
 
 }  // namespace

@@ -6,7 +6,7 @@
 //
 //   scheduler (1 warp)    draws a tile, posts it in `queue`, and streams its weights into the ring by TMA
 //   gatherers (1-3 warps) copy the tile's activation rows into the same stages, 64 rows to a warp
-//   consumers (1-2 groups) multiply, scale, apply SwiGLU, and store straight from registers
+//   consumers (1-3 groups) multiply, scale, apply SwiGLU, and store straight from registers
 //
 // A stage is 128 bytes of depth: [weight tiles][activation rows], and the ring takes all the shared memory.
 // Nothing is left for transposing the sums, and nothing is needed: TMA loads the weight rows in an order that
@@ -23,18 +23,21 @@ constexpr int kMaxStages = 16;
 constexpr int kQueueSlots = 4;
 constexpr int kGatherRows = 64;
 
-template <class Element, bool kGated_, bool kBlockScaled_, bool kPrefill_>
+// Decoding has one group of consumers, and two blocks to an SM. Prefill has two groups, or three for widths that
+// are multiples of 96 rather than 128.
+template <class Element, bool kGated_, bool kBlockScaled_, int kGroups_>
 struct Config {
   using T = Element;
-  static constexpr bool kGated = kGated_, kBlockScaled = kBlockScaled_, kPrefill = kPrefill_;
+  static constexpr int kGroups = kGroups_;
+  static constexpr bool kGated = kGated_, kBlockScaled = kBlockScaled_, kPrefill = kGroups > 1;
   static constexpr bool kFP8 = std::is_same_v<T, fp8>;
 
-  static constexpr int kMaxRows = kPrefill ? kMaxPrefillRows : kMaxDecodeRows;
-  static constexpr int kFewestRows = kPrefill ? 16 : 8;
-  static constexpr int kGroups = kPrefill ? 2 : 1;  // of consumers
-  // Weight tiles for each group. Block scales need a second set of sums; and in decoding, the few long tiles
-  // of the first projection are kept small so that they reach more SMs.
-  static constexpr int kTiles = kBlockScaled || (kGated && !kPrefill) ? 1 : 2;
+  static constexpr int kMaxRows = kPrefill ? kMaxPrefillRows : kMaxDecodeRows, kFewestRows = kPrefill ? 16 : 8;
+  // Weight tiles for each group. Block scales need the registers for a second set of sums; and in decoding, the
+  // few long tiles of the first projection are kept small so that they reach more SMs.
+  static constexpr int kTiles = kBlockScaled || (kGated && kGroups != 2) ? 1 : 2;
+  static constexpr int kProducerRegisters = kBlockScaled || kGroups == 3 ? 56 : 40;
+  static constexpr int kConsumerRegisters = (512 - kProducerRegisters) / kGroups / 8 * 8;
   static constexpr int kConsumers = 4 * kGroups, kGatherers = kMaxRows / kGatherRows;  // warps
   static constexpr int kThreads = 32 * (kConsumers + 1 + kGatherers);
   static constexpr int kBlocksPerSm = kPrefill ? 1 : 2;
@@ -47,9 +50,7 @@ struct Config {
 
 struct Params : Projection {
   CUtensorMap maps[2];  // one for each weight tile
-  int channel_tiles, whole_tiles;  // of one block of rows; only its last tile can be narrow
-  int steps, stages, stage_bytes;
-  int warm_steps;  // how much each block prefetches into L2 while it waits for the previous kernel
+  int channel_tiles, steps, stages, stage_bytes;
   Eviction eviction;
   int debug;  // TUNING
 };
@@ -92,49 +93,11 @@ __device__ inline int source_row(const Params& p, int row) {
   return p.order ? p.order[row] / p.picks_per_token : row;
 }
 
-// Tickets run through the blocks of rows in order, so that the tiles in flight share their operands in L2. Narrow
-// tiles come after all the others, where they even out the finish. Returns the block, or `blocks` and up for none.
-template <class C>
-__device__ unsigned locate(const Params& p, unsigned ticket, unsigned blocks, int& channel) {
-  const unsigned whole = blocks * p.whole_tiles;
-  const unsigned block = ticket < whole ? ticket / p.whole_tiles : p.whole_tiles < p.channel_tiles ? ticket - whole : blocks;
-  channel = p.first_channel + (ticket < whole ? ticket - block * p.whole_tiles : p.whole_tiles) * C::kChannels;
-  return block;
-}
-
-template <class C>
-__device__ TmaCoordinates weights_at(int expert, unsigned channel, int step) {
-  return {int(step * (kSwizzleBytes / sizeof(typename C::T))), 0, 0, int(channel / C::kWarpChannels), expert};
-}
-
-// Keeps memory busy while the previous kernel drains, by pulling the first weights into L2: those that will not
-// fit in the ring if the list is known, or else a guess.
-template <class C>
-__device__ void warm_up(const Params& p, unsigned blocks) {
-  const int skipped = p.list_is_old ? p.stages : 0;
-  for (int i = skipped + lane_index(); i < skipped + p.warm_steps; i += 32) {
-    int channel;
-    const unsigned block = locate<C>(p, blockIdx.x + i / p.steps * gridDim.x, blocks, channel);
-    if (block >= blocks) break;
-    const int expert = p.list_is_old ? __ldcg(&p.list.blocks[block].expert) : block;
-#pragma unroll
-    for (int tile = 0; tile < C::kTiles; ++tile) tma_prefetch(p.maps[tile], weights_at<C>(expert, channel, i % p.steps));
-  }
-  __syncwarp();
-}
-
+// Tickets run through the blocks of rows in order, so that the tiles in flight share their operands in L2.
 template <class C>
 __device__ void schedule(const Params& p, Pipeline pipe) {
   if (lane_index() < C::kTiles) prefetch_tensor_map(p.maps[lane_index()]);
-  if (!p.list_is_old) {
-    if (p.likely_dense) warm_up<C>(p, p.experts);
-    await_predecessor();
-  }
-  auto load_block = [&](unsigned index) { return __ldcg(reinterpret_cast<const int4*>(p.list.blocks) + min(index, p.list.capacity - 1)); };
-  unsigned loaded = blockIdx.x / p.whole_tiles;  // nearly always right, and it need not wait for the count
-  int4 block = load_block(loaded);
-  const unsigned blocks = uniform(__ldcg(p.list.count));
-  if (p.list_is_old) warm_up<C>(p, blocks);
+  if (!p.list_is_old) await_predecessor();
 
   // Short tiles draw the next ticket at once, to hide its latency. Long ones draw late, to balance the load.
   const bool draw_early = p.steps <= p.stages;
@@ -143,11 +106,11 @@ __device__ void schedule(const Params& p, Pipeline pipe) {
     if (lane_index() == 0) drawn = gridDim.x + atomicAdd(p.list.counters, 1);
   };
   while (true) {
-    int channel;
-    const unsigned index = locate<C>(p, uniform(drawn), blocks, channel);
-    if (index != loaded && index < blocks) block = load_block(loaded = index);
+    const unsigned ticket = uniform(drawn), index = ticket / p.channel_tiles;
+    const int4 block = __ldcg(reinterpret_cast<const int4*>(p.list.blocks) + min(index, p.list.capacity - 1));
     if (draw_early) draw();
-    const Tile tile{uniform(block.x), block.y, index < blocks ? uniform(block.z) : 0, channel};
+    const unsigned channel = p.first_channel + (ticket - index * p.channel_tiles) * C::kChannels;
+    const Tile tile{uniform(block.x), block.y, uniform(block.z), int(channel)};
     pipe.taken[pipe.post.slot].wait(pipe.post.parity ^ 1);
     if (elected()) {
       pipe.queue[pipe.post.slot] = tile;
@@ -157,14 +120,14 @@ __device__ void schedule(const Params& p, Pipeline pipe) {
     if (tile.rows == 0) return;
 
     for (int step = 0; step < p.steps; ++step, pipe.at.advance(p.stages)) {
-      const int slot = pipe.at.slot;
+      const int slot = pipe.at.slot, column = step * (kSwizzleBytes / sizeof(typename C::T));
       pipe.empty[slot].wait(pipe.at.parity ^ 1);
       if (elected()) {
         pipe.full[slot].arrive_expecting(C::kWeightBytes);
 #pragma unroll
         for (int i = 0; i < C::kTiles; ++i) {
           tma_load(pipe.ring + slot * p.stage_bytes + i * C::kTileBytes, p.maps[i], pipe.full[slot],
-                   weights_at<C>(tile.expert, tile.channel, step), p.eviction);
+                   {column, 0, 0, int(channel / C::kWarpChannels), tile.expert}, p.eviction);
         }
       }
     }
@@ -257,7 +220,7 @@ class Consumer {
   // Where the scale of the lane's row `half` of weight tile `i` is.
   __device__ const float* weight_scale(int i, int half) const {
     const int channel = min(lane_channel() + (C::kGated ? i : 2 * i + half), p_.channels - 1);
-    return p_.weights.scale_at(tile_.expert, C::kGated ? half : 0, channel);
+    return p_.weights.scale_at(tile_.expert, C::kGated ? half : 0, channel, 0);
   }
 
   // Requested before the product, and first used after it.
@@ -424,11 +387,11 @@ __global__ void __launch_bounds__(C::kThreads, C::kBlocksPerSm)
 
   const int producer = warp_index() - C::kConsumers;
   if (producer < 0) {
-    if constexpr (C::kPrefill) grow_registers<C::kBlockScaled ? 224 : 232>();
+    if constexpr (C::kPrefill) grow_registers<C::kConsumerRegisters>();
     take_turn();
     Consumer<C>(p, pipe, ring).run();
   } else {
-    if constexpr (C::kPrefill) shrink_registers<C::kBlockScaled ? 56 : 40>();
+    if constexpr (C::kPrefill) shrink_registers<C::kProducerRegisters>();
     if (producer > 0) {
       await_predecessor();
       gather<C>(p, pipe, (producer - 1) * kGatherRows); } else { schedule<C>(p, pipe);

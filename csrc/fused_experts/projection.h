@@ -25,7 +25,6 @@ struct Projection {
 
   BlockList list;    // with one counter
   bool list_is_old;  // complete before the previous kernel began, so weights can load while that one runs
-  bool likely_dense;  // the list probably has one block for each expert
 };
 
 void project(const Projection& projection, const Gpu& gpu);

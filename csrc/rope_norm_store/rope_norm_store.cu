@@ -15,9 +15,9 @@
 namespace hycore {
 namespace {
 
-constexpr int kThreads = 128;
+constexpr int kThreads = 128, kBlocksPerSm = 5;
 constexpr int kChannels = kRopeChannelsPerLane, kPairs = kChannels / 2;
-constexpr int kInFlight = 4;  // heads
+constexpr int kInFlight = 4, kLongestRun = 8;  // heads
 
 struct Split {
   int run, q_runs, kv_runs;
@@ -79,7 +79,7 @@ __device__ float inverse_rms(const float (&x)[kChannels], float per_channel, flo
 }
 
 template <class T, bool kInterleaved, int kLanes>
-__global__ void __launch_bounds__(kThreads, 5) rope_norm_store_kernel(const __grid_constant__ RopeParams p, const Split split) {
+__global__ void __launch_bounds__(kThreads, kBlocksPerSm) rope_norm_store_kernel(const __grid_constant__ RopeParams p, const Split split) {
   __shared__ uint4 inbox[kInFlight][2][kThreads];
   const int token = (blockIdx.z * gridDim.x + blockIdx.x) * (kThreads / kLanes) + threadIdx.x / kLanes, lane = threadIdx.x % kLanes;
   if (uniform(token) >= p.tokens) return;
@@ -191,12 +191,14 @@ void launch_with_lanes(const RopeParams& p, const Gpu& gpu) {
   // Runs grow once there are enough blocks to fill the GPU.
   const int q_heads = p.heads[RopeParams::kQ].count, kv_heads = p.heads[RopeParams::kK].count;
   const int token_groups = ceil_div(p.tokens, kThreads / kLanes);
-  const int run = knob("RUN", std::min(ceil_pow2(ceil_div(token_groups * (q_heads + 2 * kv_heads), 5 * gpu.sms)), 8));
-  const Split split{run, ceil_div(q_heads, run), ceil_div(kv_heads, run), knob("EARLY", 5) * gpu.sms};
-  // Blocks start in layers of one run for each SM, so every SM gets the same mix of long and short runs, and a
-  // token's angles are still in L2 for its last run.
-  const int slabs = std::min(ceil_div(token_groups, knob("SLAB", gpu.sms)), kMaxGridHeight);
-  const Grid grid{dim3(ceil_div(token_groups, slabs), split.q_runs + 2 * split.kv_runs, slabs), kThreads};
+  const int resident = kBlocksPerSm * gpu.sms;
+  const int run = std::min(ceil_pow2(ceil_div(token_groups * (q_heads + 2 * kv_heads), resident)), kLongestRun);
+  const Split split{run, ceil_div(q_heads, run), ceil_div(kv_heads, run), resident};
+  // Blocks start slab by slab, and within a slab run by run. A small call is one slab, so that its long runs start
+  // first. A large one has many, so that a token's runs are read together.
+  const int runs = split.q_runs + 2 * split.kv_runs;
+  const int slabs = token_groups * runs <= 3 * resident ? 1 : std::min(ceil_div(token_groups, 32), kMaxGridHeight);
+  const Grid grid{dim3(ceil_div(token_groups, slabs), runs, slabs), kThreads};
   with_half_type(p.type, [&]<class T>(T) {
     p.interleaved ? launch<rope_norm_store_kernel<T, true, kLanes>>(grid, gpu, p, split)
                   : launch<rope_norm_store_kernel<T, false, kLanes>>(grid, gpu, p, split);

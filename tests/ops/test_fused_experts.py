@@ -65,10 +65,10 @@ def test_formats(device, settings, rows):
     check_experts(experts_call(device, 2 * rows + 1, experts=4, top_k=2, hidden=320, width=160, **settings))
 
 
-@pytest.mark.parametrize("tokens", [1, 8, 9])
+@pytest.mark.parametrize("tokens", [1, 4, 5])
 @pytest.mark.parametrize("settings", FORMATS)
 def test_few_tokens(device, settings, tokens):
-    """Up to eight tokens take kernels of their own; the ninth brings the smallest blocks of the others."""
+    """Up to four tokens take kernels of their own; the fifth brings the smallest blocks of the others."""
     call = experts_call(device, tokens, experts=70, top_k=4, hidden=320, width=96, shared_experts=1, **settings)
     call["ids"][0, 1], call["ids"][-1, 2] = call["ids"][0, 0], -1
     check_experts(call)
@@ -286,10 +286,10 @@ def test_ranks_add_up_to_the_whole(device):
     assert_rounded(parts.sum(0), exact, slack + 2**-8 * parts.abs().sum(0))  # each rank rounds its own sum
 
 
-@pytest.mark.parametrize("tokens", [1, 8, 9])
+@pytest.mark.parametrize("tokens", [1, 4, 5])
 @pytest.mark.parametrize("settings", FORMATS)
 def test_few_tokens(device, settings, tokens):
-    """Up to eight tokens take kernels of their own; the ninth brings the smallest blocks of the others."""
+    """Up to four tokens take kernels of their own; the fifth brings the smallest blocks of the others."""
     call = experts_call(device, tokens, experts=70, top_k=4, hidden=320, width=96, shared_experts=1, **settings)
     call["ids"][0, 1], call["ids"][-1, 2] = call["ids"][0, 0], -1
     check_experts(call)
