@@ -86,9 +86,11 @@ Argument& Argument::writable() {
   for (int axis = 0; axis < dim(); ++axis) {
     int64_t span = 1;
     for (int inner = 0; inner < dim(); ++inner) {
-      if (std::pair(stride(inner), inner) < std::pair(stride(axis), axis)) span += (size(inner) - 1) * stride(inner);
+      if (std::pair(stride(inner), inner) < std::pair(stride(axis), axis))
+        span += (size(inner) - 1) * stride(inner);
     }
-    require(size(axis) == 1 || stride(axis) >= span, name_, " is written to, so its elements must not overlap; its strides are ", strides_);
+    require(size(axis) == 1 || stride(axis) >= span, name_,
+            " is written to, so its elements must not overlap; its strides are ", strides_);
   }
   return *this;
 }

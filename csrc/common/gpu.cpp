@@ -1,16 +1,10 @@
 #include "common/gpu.h"
 
-#include <cstdlib>
 #include <stdexcept>
 #include <string>
 #include <vector>
 
 namespace hycore {
-
-int knob(const char* name, int fallback) {     // TUNING
-  const char* value = std::getenv(name);       // TUNING
-  return value ? std::atoi(value) : fallback;  // TUNING
-}  // TUNING
 
 void check_cuda(cudaError_t status, const char* doing) {
   if (status == cudaSuccess) return;

@@ -9,7 +9,7 @@ constexpr int kMaxDevices = 64;
 constexpr int kMaxGridHeight = 65535;
 constexpr int kMaxSharedBytes = 227 * 1024;  // of one block
 constexpr int kSmSharedBytes = 228 * 1024;   // of one SM
-constexpr int kSystemSharedBytes = 1024;  // what the system takes of that for each block
+constexpr int kSystemSharedBytes = 1024;     // what the system takes of that for each block
 
 struct Gpu {
   int index;
@@ -23,7 +23,5 @@ Gpu describe_gpu(int index);
 
 // Throws if `status` is an error, and clears it so that later calls are not blamed.
 void check_cuda(cudaError_t status, const char* doing);
-
-int knob(const char* name, int fallback);  // TUNING
 
 }  // namespace hycore

@@ -27,9 +27,11 @@ void detail::lift_limits(const void* kernel) {
   check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                   kMaxSharedBytes - facts.sharedSizeBytes),
              "allowing a kernel its shared memory");
-  if (knob("CARVE", 1))  // TUNING
-  // An SM must drain before it can divide its memory differently, which would stop kernels from overlapping.
-  check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, cudaSharedmemCarveoutMaxShared), "dividing shared memory from L1");
+  // An SM must drain before it can divide its memory differently, which would stop kernels from
+  // overlapping.
+  check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+                                  cudaSharedmemCarveoutMaxShared),
+             "dividing shared memory from L1");
   check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, true),
              "allowing large clusters");
 }

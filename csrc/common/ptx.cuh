@@ -46,6 +46,10 @@ __device__ inline void await_predecessor() { asm volatile("griddepcontrol.wait;"
 
 __device__ inline void release_successor() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
 
+// Lets a kernel that knows its predecessor read what older kernels wrote, without waiting: drops stale lines
+// from L1.
+__device__ inline void see_older_kernels() { asm volatile("fence.acquire.gpu;" ::: "memory"); }
+
 __device__ inline void take_turn() {
   await_predecessor();
   release_successor();
@@ -53,6 +57,28 @@ __device__ inline void take_turn() {
 
 __device__ inline void prefetch_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+// Drops a 128-byte line from L2 without writing it back. Its contents become undefined.
+__device__ inline void discard_l2(const void* line) {
+  asm volatile("discard.global.L2 [%0], 128;" ::"l"(line) : "memory");
+}
+
+// A count of finished work: whoever reads it also sees what was written before it was raised.
+// It is raised once for a whole warp.
+__device__ inline void raise_count(int* count, int by) {
+  __syncwarp();
+  asm volatile(
+      "{ .reg .pred p; elect.sync _|p, 0xffffffff; @p red.release.gpu.global.add.s32 [%0], %1; }" ::"l"(
+          count),
+      "r"(by)
+      : "memory");
+}
+
+__device__ inline int read_count(const int* count) {
+  int value;
+  asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(value) : "l"(count) : "memory");
+  return value;
 }
 
 // ---- Clusters ----
@@ -79,7 +105,10 @@ __device__ T load_from_block(const T* pointer, int rank) {
   if constexpr (std::is_same_v<T, int>) {
     asm volatile("ld.shared::cluster.b32 %0, [%1];" : "=r"(value) : "r"(address) : "memory");
   } else {
-    asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];" : "=f"(value.x), "=f"(value.y), "=f"(value.z), "=f"(value.w) : "r"(address) : "memory");
+    asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"
+                 : "=f"(value.x), "=f"(value.y), "=f"(value.z), "=f"(value.w)
+                 : "r"(address)
+                 : "memory");
   }
   return value;
 }
@@ -157,8 +186,11 @@ enum class Eviction : uint64_t { kNormal = 0x1000000000000000, kFirst = 0x12f000
 
 // Copies 16 bytes, or writes zeros unless `present`.
 __device__ inline void copy_async(uint32_t shared, const void* global, bool present = true) {
-  asm volatile("{ .reg .pred absent; setp.eq.u32 absent, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, absent; }"
-               ::"r"(shared), "l"(global), "r"(uint32_t(present)) : "memory");
+  asm volatile(
+      "{ .reg .pred absent; setp.eq.u32 absent, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, absent; }" ::
+          "r"(shared),
+      "l"(global), "r"(uint32_t(present))
+      : "memory");
 }
 
 __device__ inline void copy_float_async(uint32_t shared, const float* global) {
@@ -192,11 +224,8 @@ __device__ inline void tma_load(uint32_t shared, const CUtensorMap& map, Barrier
 
 using TmaCoordinates = std::array<int, 5>;
 
-__device__ inline void tma_prefetch(const CUtensorMap& map, const TmaCoordinates& at) {
-  asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(&map), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]) : "memory");
-}
-
-__device__ inline void tma_load(uint32_t shared, const CUtensorMap& map, Barrier full, const TmaCoordinates& at, Eviction eviction) {
+__device__ inline void tma_load(uint32_t shared, const CUtensorMap& map, Barrier full,
+                                const TmaCoordinates& at, Eviction eviction) {
   asm volatile(
       "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
       " [%0], [%1, {%3, %4, %5, %6, %7}], [%2], %8;" ::"r"(shared),

@@ -33,7 +33,7 @@ CUtensorMap tile_map(const void* data, Type type, int64_t columns, std::initiali
   auto attempt = [&] {
     return encode(&map, element, rank, const_cast<void*>(data), lengths, strides, box, steps,
                   CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                  CUtensorMapL2promotion(knob("PROMO", 2)), CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+                  CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   };
   CUresult status = attempt();
   if (status == CUDA_ERROR_INVALID_CONTEXT) {  // a thread that has made no CUDA call yet

@@ -22,9 +22,13 @@ constexpr int kMmaBytes = 32;
 constexpr int kTileAlignment = 8 * kSwizzleBytes;
 
 // The offset of a byte within a tile.
-__device__ inline uint32_t swizzled(unsigned row, unsigned byte) { return row * kSwizzleBytes + (byte ^ (row % 8 * 16)); }
+__device__ inline uint32_t swizzled(unsigned row, unsigned byte) {
+  return row * kSwizzleBytes + (byte ^ (row % 8 * 16));
+}
 
-__device__ inline void sync_warpgroup(int group) { asm volatile("bar.sync %0, 128;" ::"r"(group + 1) : "memory"); }
+__device__ inline void sync_warpgroup(int group) {
+  asm volatile("bar.sync %0, 128;" ::"r"(group + 1) : "memory");
+}
 
 // A tile in shared memory, as WGMMA addresses it.
 class TileDescriptor {

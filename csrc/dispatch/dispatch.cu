@@ -1,11 +1,13 @@
-// Sorts ids that are already in memory. A warp's range stays in registers if it is one batch, or else is read twice.
+// Sorts ids that are already in memory. A warp's range stays in registers if it is one batch, or else is read
+// twice.
 #include "dispatch/sort.cuh"
 
 namespace hycore {
 namespace {
 
 template <int kBatch>  // rounds of 32 picks
-__global__ void __launch_bounds__(32 * Sorter::kMaxWarps) dispatch_kernel(const __grid_constant__ DispatchParams p, const int per_warp) {
+__global__ void __launch_bounds__(32 * Sorter::kMaxWarps)
+    dispatch_kernel(const __grid_constant__ DispatchParams p, const int per_warp) {
   const Sorter sorter(p);
   const int first = sorter.warp() * per_warp, last = min(first + per_warp, p.tokens * p.picks_per_token());
   take_turn();
@@ -19,10 +21,13 @@ __global__ void __launch_bounds__(32 * Sorter::kMaxWarps) dispatch_kernel(const 
     for (int i = 0; i < kBatch; ++i) {
       const int token = p.shared_experts ? unsigned(pick(base, i)) / p.picks_per_token() : 0;
       shared[i] = p.shared_experts ? pick(base, i) - token * p.picks_per_token() - p.top_k : -1;
-      ids[i] = pick(base, i) < last && shared[i] < 0 ? load_index(p.ids, pick(base, i) - token * p.shared_experts) : -1;
+      ids[i] = pick(base, i) < last && shared[i] < 0
+                   ? load_index(p.ids, pick(base, i) - token * p.shared_experts)
+                   : -1;
     }
 #pragma unroll
-    for (int i = 0; i < kBatch; ++i) bins[i] = shared[i] < 0 ? expert_of(p,ids[i]) : p.experts - p.shared_experts + shared[i];
+    for (int i = 0; i < kBatch; ++i)
+      bins[i] = shared[i] < 0 ? expert_of(p, ids[i]) : p.experts - p.shared_experts + shared[i];
   };
 
 #pragma unroll 1
@@ -49,7 +54,7 @@ __global__ void __launch_bounds__(32 * Sorter::kMaxWarps) dispatch_kernel(const 
 
 void dispatch(const DispatchParams& p, const Gpu& gpu) {
   const int rounds = ceil_div(p.tokens * p.picks_per_token(), 32);
-  const Grid grid = Sorter::grid(p, ceil_div(rounds, knob("ROUNDS", 1)), gpu);
+  const Grid grid = Sorter::grid(p, rounds, gpu);
   const int each = ceil_div(rounds, grid.cluster * grid.threads / 32);
   const auto launcher = each <= 1   ? launch<dispatch_kernel<1>, DispatchParams, int>
                         : each <= 4 ? launch<dispatch_kernel<4>, DispatchParams, int>

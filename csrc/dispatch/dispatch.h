@@ -10,6 +10,7 @@ constexpr int kMaxPicks = 1 << 30;
 // A run of one expert's rows: the unit of work of a grouped product.
 struct alignas(16) RowBlock {
   int expert, first_row, rows;
+  int channels_done;  // starts at zero, for the product to count in
 };
 
 // Asks a dispatch to also cut each expert's rows into the fewest blocks, about equal in size.
@@ -17,8 +18,7 @@ struct BlockList {
   RowBlock* blocks;
   int capacity;  // entries past the last block get zero rows
   int max_rows;
-  int* counters;  // zeroed along the way, for the kernels that will share out the blocks
-  int counter_count;
+  int* counters;  // two, zeroed along the way, for the two products that will share out the blocks
 };
 
 struct DispatchParams {

@@ -5,7 +5,8 @@
 // lanes. Blocks read each other's totals through distributed shared memory, so the sort needs no scratch in
 // global memory and nothing zeroed beforehand. Skipped picks go to a last bin, after all the experts.
 //
-// Every thread calls the constructor, `count` for each of its picks, `scan`, `place` and `finish`, in that order.
+// Every thread calls the constructor, `count` for each of its picks, `scan`, `place` and `finish`, in that
+// order.
 #pragma once
 
 #include <algorithm>
@@ -21,14 +22,15 @@ class Sorter {
 
   // One cluster of at least `warps` warps, or of as many as there can be.
   static Grid grid(const DispatchParams& p, int warps, const Gpu& gpu) {
-    int blocks = warps <= knob("SOLO", kMaxWarps) ? 1 : std::min(ceil_div(warps, kMinWarps), knob("MAXC", kMaxCluster));
+    int blocks = warps <= kMaxWarps ? 1 : std::min(ceil_div(warps, kMinWarps), kMaxCluster);
     while (blocks > 1 && resident_clusters(gpu, blocks) == 0) --blocks;
     const int each = ceil_div(warps, blocks) <= kMinWarps ? kMinWarps : kMaxWarps;
     return {blocks, 32 * each, (p.experts + 1) * int(each * sizeof(Cell) + sizeof(int)), blocks};
   }
 
   // Touches only shared memory, so it can run before the previous kernel has finished.
-  __device__ explicit Sorter(const DispatchParams& p) : p_(p), bins_(p.experts + 1), warps_(blockDim.x / 32), warp_(warp_index()) {
+  __device__ explicit Sorter(const DispatchParams& p)
+      : p_(p), bins_(p.experts + 1), warps_(blockDim.x / 32), warp_(warp_index()) {
     extern __shared__ Cell sorter_cells[];
     cells_ = sorter_cells;                                      // [warps][bins]
     totals_ = reinterpret_cast<int*>(cells_ + warps_ * bins_);  // [bins]
@@ -125,10 +127,9 @@ class Sorter {
     }
     if (gridDim.x > 1) cluster_arrive();
     if (p_.list.blocks && blockIdx.x == 0) {
-      #pragma unroll 1
-      for (int i = carry.y + threadIdx.x; i < p_.list.capacity; i += 32 * kWarps) p_.list.blocks[i] = {};
 #pragma unroll 1
-      for (int i = threadIdx.x; i < p_.list.counter_count; i += 32 * kWarps) p_.list.counters[i] = 0;
+      for (int i = carry.y + threadIdx.x; i < p_.list.capacity; i += 32 * kWarps) p_.list.blocks[i] = {};
+      if (threadIdx.x < 2) p_.list.counters[threadIdx.x] = 0;
     }
   }
 
@@ -136,7 +137,8 @@ class Sorter {
   __device__ int gather_totals(int bin, int& in_earlier_blocks) const {
     int totals[kMaxCluster], sum = 0;
 #pragma unroll
-    for (int rank = 0; rank < kMaxCluster; ++rank) totals[rank] = rank < gridDim.x ? load_from_block(totals_ + bin, rank) : 0;
+    for (int rank = 0; rank < kMaxCluster; ++rank)
+      totals[rank] = rank < gridDim.x ? load_from_block(totals_ + bin, rank) : 0;
 #pragma unroll
     for (int rank = 0; rank < kMaxCluster; sum += totals[rank++]) {
       if (rank == blockIdx.x) in_earlier_blocks = sum;
@@ -147,7 +149,8 @@ class Sorter {
   __device__ void list_blocks(RowBlock* out, int blocks, RowBlock all) const {
     const int size = blocks <= 1 ? all.rows : min(round_up(ceil_div(all.rows, blocks), 16), p_.list.max_rows);
 #pragma unroll 1
-    for (int i = 0; i < blocks; ++i) out[i] = {all.expert, all.first_row + i * size, min(size, all.rows - i * size)};
+    for (int i = 0; i < blocks; ++i)
+      out[i] = {all.expert, all.first_row + i * size, min(size, all.rows - i * size)};
   }
 
   const DispatchParams& p_;

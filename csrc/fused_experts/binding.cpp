@@ -21,7 +21,8 @@ ExpertWeights describe(const Argument& weights, Argument scale, int halves) {
                          {experts, halves * rows},
                          {experts, halves * rows, 1},
                          {experts, halves * row_blocks, column_blocks}});
-  require(scale.numel() <= INT32_MAX, scale.name(), " must hold under 2^31 values, got shape ", scale.shape());
+  require(scale.numel() <= INT32_MAX, scale.name(), " must hold under 2^31 values, got shape ",
+          scale.shape());
   const int per_expert = scale.numel() / experts;
   const bool block_scaled = scale.dim() == 3 && scale.size(1) != halves * rows;
   return {
@@ -29,7 +30,7 @@ ExpertWeights describe(const Argument& weights, Argument scale, int halves) {
       .expert_stride = weights.stride(0),
       .row_stride = weights.stride(1),
       .type = weights.type(),
-.block_scaled = block_scaled,
+      .block_scaled = block_scaled,
       .scale = scale.data<float>(),
       .per_expert = per_expert,
       .per_half = per_expert / halves,

@@ -1,5 +1,7 @@
 #include "fused_experts/few_tokens.h"
 
+#include <algorithm>
+
 #include "common/launch.cuh"
 #include "fused_experts/few_tokens.cuh"
 
@@ -21,18 +23,24 @@ struct Layout {
     p.depth = gated ? e.hidden : e.width;
     p.in_rows = gated ? e.picks.tokens : picks_of(e);
     p.in_scale = gated ? e.input_scale : e.hidden_scale;
-    p.debug = knob("DEBUG", 0);  // TUNING
     p.out_scale = e.hidden_scale;
 
     p.steps = ceil_div(p.depth * size_of(p.weights.type), kSwizzleBytes);
-    p.pitch = gated ? round_up(p.steps, 4) : p.steps;  // the four steps of a stage must lie in one group of eight
+    p.pitch =
+        gated ? round_up(p.steps, 4) : p.steps;  // the four steps of a stage must lie in one group of eight
     p.groups = p.weights.block_scaled && !p.in_scale.data ? p.steps : 1;
-    const int units = ceil_div(gated ? picks_of(e) * e.width * 2 : e.hidden, kUnitRows * gpu.sms);  // of a block
-    p.unit_channels = gated ? kUnitRows / 2 : ceil_div(e.hidden, units * gpu.sms);  // fewer than 16 evens the shares
+    const int units =
+        ceil_div(gated ? picks_of(e) * e.width * 2 : e.hidden, kUnitRows * gpu.sms);  // of a block
+    p.unit_channels =
+        gated ? kUnitRows / 2 : ceil_div(e.hidden, units * gpu.sms);  // fewer than 16 evens the shares
     p.per_divisor = gated ? float(p.unit_channels) / e.width : 1.f / p.steps;
 
-    p.scales_offset = sizeof(Shared) + round_up(p.in_rows * p.pitch, 8) * kSwizzleBytes;
-    p.sums_offset = p.scales_offset + p.in_rows * p.groups * sizeof(float);
+    p.weight_groups = p.weights.block_scaled ? p.steps : 1;
+    const int weight_scales =
+        p.weights.scale ? units * (gated ? 1 : picks_of(e)) * p.weight_groups * kUnitRows : 0;
+    p.in_scales_offset = sizeof(Shared) + round_up(p.in_rows * p.pitch, 8) * kSwizzleBytes;
+    p.weight_scales_offset = p.in_scales_offset + p.in_rows * p.groups * sizeof(float);
+    p.sums_offset = p.weight_scales_offset + weight_scales * sizeof(float);
     shared_bytes = p.sums_offset + units * kWarps * (gated ? 1 : kMaxTokens) * kUnitRows * sizeof(float);
   }
 
@@ -45,7 +53,8 @@ void project(const ExpertsParams& e, const Matrix& in, const Matrix& out, const 
   auto [p, shared_bytes] = Layout(e, kGated, gpu);
   const ExpertWeights& w = p.weights;
   constexpr int kHalves = kGated ? 2 : 1;
-  const Axis rows{p.channels, w.row_stride, p.unit_channels}, halves{kHalves, p.channels * w.row_stride, kHalves};
+  const Axis rows{p.channels, w.row_stride, p.unit_channels},
+      halves{kHalves, p.channels * w.row_stride, kHalves};
   p.map = tile_map(w.data, w.type, p.depth, {rows, halves, {1, 0, 1}, {e.picks.experts, w.expert_stride, 1}});
   p.in = in, p.out = out;
   launch<few_tokens_kernel<T, kGated>>({gpu.sms, kThreads, shared_bytes}, gpu, p);
@@ -54,9 +63,12 @@ void project(const ExpertsParams& e, const Matrix& in, const Matrix& out, const 
 }  // namespace
 
 bool fits(const ExpertsParams& e, const Gpu& gpu) {
-  if (e.picks.tokens > knob("FEW", kMaxTokens) || picks_of(e) > kMaxPicks) return false;
-  if (e.picks.tokens > 1 && 3ll * picks_of(e) * e.hidden * e.width * size_of(e.down.type) > kMaxWeightBytes) return false;
-  return Layout(e, true, gpu).shared_bytes + Layout(e, false, gpu).shared_bytes <= kSmSharedBytes - 2 * kSystemSharedBytes - 2 * kTileAlignment;
+  if (e.picks.tokens > kMaxTokens || picks_of(e) > kMaxPicks) return false;
+  if (std::max(e.hidden, e.width) > kSmSharedBytes / 4) return false;  // and the sizes below cannot overflow
+  if (e.picks.tokens > 1 && 3ll * picks_of(e) * e.hidden * e.width * size_of(e.down.type) > kMaxWeightBytes)
+    return false;
+  return Layout(e, true, gpu).shared_bytes + Layout(e, false, gpu).shared_bytes <=
+         kSmSharedBytes - 2 * kSystemSharedBytes - 2 * kTileAlignment;
 }
 
 size_t scratch_bytes(const ExpertsParams& e) { return size_t(picks_of(e)) * e.width * 2; }

@@ -1,15 +1,16 @@
 // One projection for a handful of picks, as matrix-vector products. It is bound by latency as much as by
-// bandwidth, so it depends on nothing but the ids, and every SM streams an equal share of the weights from the
-// start. Picks of the same expert read its weights again, from L2. A block finishes whole units of weight rows:
+// bandwidth, so it depends on nothing but the ids, and every SM streams an equal share of the weights from
+// the start. Picks of the same expert read its weights again, from L2. A block finishes whole units of weight
+// rows:
 //
 //   gate and up   a unit is 8 channels of one pick, summed over the depth
 //   down          a unit is up to 16 output columns, summed over the depth and over each token's picks
 //
-// A unit is cut into items of 16 rows by 128 bytes, which are dealt round the warps. The activations are cut into
-// the same steps of 128 bytes, and staged as the rows of one tall tile. One WGMMA then multiplies four items by
-// eight steps, and each warp keeps the one column that matches its item. Each warpgroup has three such stages in
-// flight, and the warps add up their sums only at the end. Both kernels fit on an SM together, so `down` has
-// filled its ring by the time that `up` ends.
+// A unit is cut into items of 16 rows by 128 bytes, which are dealt round the warps. The activations are cut
+// into the same steps of 128 bytes, and staged as the rows of one tall tile. One WGMMA then multiplies four
+// items by eight steps, and each warp keeps the one column that matches its item. Each warpgroup has three
+// such stages in flight, and the warps add up their sums only at the end. Both kernels fit on an SM together,
+// so `down` has filled its ring by the time that `up` ends.
 #pragma once
 
 #include "common/wgmma.cuh"
@@ -39,10 +40,12 @@ struct Params {
   Matrix out;  // a row for each listed pick, or for down, for each token
   ActivationScale out_scale;
 
-  // Behind `Shared` lie the staged activations, their scales [in_rows][groups], and the warps' sums
-  // [units][kWarps][tokens, for down][kUnitRows].
-  int scales_offset, sums_offset;
-  int debug;  // TUNING
+  int weight_groups;  // scales along a row of weights
+
+  // Behind `Shared` lie the staged activations, their scales [in_rows][groups], the weights' scales
+  // [units][picks, for down][weight_groups][kUnitRows], and the sums [units][kWarps][tokens, for
+  // down][kUnitRows].
+  int in_scales_offset, weight_scales_offset, sums_offset;
 };
 
 struct alignas(16) Pick {
@@ -52,7 +55,6 @@ struct alignas(16) Pick {
 
 struct alignas(kTileAlignment) Shared {
   char ring[kInFlight][kWarps][kItemBytes];
-  float ring_scales[kInFlight][kWarps][kUnitRows];
   uint64_t barriers[kGroups][kInFlight];
   Pick picks[kMaxPicks];         // without the skipped ones
   float out_factors[kMaxPicks];  // 1 / the static scale of each pick's hidden activations
@@ -63,7 +65,8 @@ struct alignas(kTileAlignment) Shared {
 template <bool kGated>
 __device__ void list_picks(const Params& p, Shared& shared) {
   const DispatchParams& d = p.picks;
-  const int lane = lane_index(), token = small_quotient(lane, reciprocal(d.picks_per_token())), j = lane - token * d.picks_per_token();
+  const int lane = lane_index(), token = small_quotient(lane, reciprocal(d.picks_per_token())),
+            j = lane - token * d.picks_per_token();
   Pick pick{d.experts, token, 1.f};
   if (token < d.tokens && j < d.top_k) {
     if (!kGated) pick.weight = load_float(p.pick_weights, token, j);
@@ -91,7 +94,9 @@ template <class T>
 __device__ void stage_copy(const Params& p, char* staged) {
   for_each_chunk(p, [&](uint32_t offset, int row, int byte) {
     const bool present = row < p.in_rows && byte < p.depth * sizeof(T);
-    copy_async(shared_address(staged) + offset, static_cast<const char*>(p.in.data) + (present ? row * p.in.stride * sizeof(T) + byte : 0), present);
+    copy_async(shared_address(staged) + offset,
+               static_cast<const char*>(p.in.data) + (present ? row * p.in.stride * sizeof(T) + byte : 0),
+               present);
   });
 }
 
@@ -100,7 +105,8 @@ __device__ void stage_quantized(const Params& p, char* staged, float* scales) {
   auto for_each_loaded = [&](auto visit) {
     for_each_chunk(p, [&](uint32_t offset, int row, int column) {
       const bool present = row < p.in_rows && column < p.depth;
-      const uint4* from = reinterpret_cast<const uint4*>(static_cast<const In*>(p.in.data) + row * p.in.stride + column);
+      const uint4* from =
+          reinterpret_cast<const uint4*>(static_cast<const In*>(p.in.data) + row * p.in.stride + column);
       float x[16];
       unpack<In>(present ? from[0] : uint4{}, x);
       unpack<In>(present ? from[1] : uint4{}, x + 8);
@@ -109,7 +115,7 @@ __device__ void stage_quantized(const Params& p, char* staged, float* scales) {
   };
   const float given = p.in_scale.data ? *p.in_scale.data : 0.f;
   if (!p.in_scale.data) {
-    for_each_loaded([&](const float(&x)[16], bool present, char*, float* scale) {
+    for_each_loaded([&](const float (&x)[16], bool present, char*, float* scale) {
       const float found = fp8_scale(max_across<kScaleBlock / 16>(largest_magnitude(x)));
       if (present && lane_index() % 8 == 0) atomicMax(reinterpret_cast<int*>(scale), __float_as_int(found));
     });
@@ -117,7 +123,7 @@ __device__ void stage_quantized(const Params& p, char* staged, float* scales) {
   } else if (threadIdx.x < p.in_rows) {
     scales[threadIdx.x] = given;
   }
-  for_each_loaded([&](const float(&x)[16], bool present, char* to, float* scale) {
+  for_each_loaded([&](const float (&x)[16], bool present, char* to, float* scale) {
     store_as<fp8, 16>(to, x, present ? reciprocal(p.in_scale.data ? given : *scale) : 0.f);
   });
 }
@@ -143,9 +149,26 @@ struct Cursor {
   }
 };
 
+template <bool kGated>
+__device__ void stage_weight_scales(const Params& p, const Shared& shared, float* scales, int first_unit,
+                                    int units) {
+  const int picks = kGated ? 1 : shared.count, row = threadIdx.x % kUnitRows;
+#pragma unroll 1
+  for (int i = threadIdx.x / kUnitRows; i < units * picks * p.weight_groups; i += kThreads / kUnitRows) {
+    const int pair = small_quotient(i, reciprocal(p.weight_groups)),
+              unit = small_quotient(pair, reciprocal(picks));
+    const auto first = Cursor<kGated>{first_unit + unit, 0}.item(p);
+    const int expert = shared.picks[kGated ? first.pick : pair - unit * picks].expert;
+    const int channel = kGated ? first.channel + row % 8 : min(first.channel + row, p.channels - 1);
+    copy_float_async(shared_address(scales + i * kUnitRows + row),
+                     p.weights.scale_at(expert, kGated ? row / 8 : 0, channel, i - pair * p.weight_groups));
+  }
+}
+
 // Adds up the warps' sums for the block's units, and stores the result.
 template <bool kGated>
-__device__ void finish(const Params& p, const Shared& shared, const float* warp_sums, int first_unit, int units) {
+__device__ void finish(const Params& p, const Shared& shared, const float* warp_sums, int first_unit,
+                       int units) {
   constexpr int kSums = (kGated ? 1 : kMaxTokens) * kUnitRows, kOutputs = kGated ? kUnitRows / 2 : kSums;
   for (int i = threadIdx.x; i < units * kOutputs; i += kThreads) {
     const int unit = i / kOutputs, output = i % kOutputs;
@@ -158,7 +181,8 @@ __device__ void finish(const Params& p, const Shared& shared, const float* warp_
     const auto first = Cursor<kGated>{first_unit + unit, 0}.item(p);
     if constexpr (kGated) {
       const float gate = total(output);
-      store_float(p.out, first.pick, first.channel + output, gate * sigmoid(gate) * total(output + 8) * shared.out_factors[first.pick]);
+      store_float(p.out, first.pick, first.channel + output,
+                  gate * sigmoid(gate) * total(output + 8) * shared.out_factors[first.pick]);
     } else {
       const int token = output / kUnitRows, row = output % kUnitRows;
       if (token < p.picks.tokens && row < p.unit_channels && first.channel + row < p.channels) {
@@ -174,7 +198,8 @@ __global__ void __launch_bounds__(kThreads, 2) few_tokens_kernel(const __grid_co
   extern __shared__ __align__(kTileAlignment) char memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   char* staged = memory + sizeof(Shared);
-  float* in_scales = reinterpret_cast<float*>(memory + p.scales_offset);
+  float* in_scales = reinterpret_cast<float*>(memory + p.in_scales_offset);
+  float* weight_scales = reinterpret_cast<float*>(memory + p.weight_scales_offset);
   float* warp_sums = reinterpret_cast<float*>(memory + p.sums_offset);
   const int warp = warp_index(), lane = lane_index();
   const Barrier full(shared.barriers[warp / 4]);
@@ -184,11 +209,14 @@ __global__ void __launch_bounds__(kThreads, 2) few_tokens_kernel(const __grid_co
   if (warp % 4 == 0 && lane < kInFlight) full[lane].init(4);
   fence_async_proxy();
   for (int i = threadIdx.x; i < p.in_rows * p.groups; i += kThreads) in_scales[i] = 0.f;
-  if (kGated) take_turn();  // the ids and the weights are older than `up`, so `down` need not wait for them
+  kGated
+      ? take_turn()
+      : see_older_kernels();  // the ids and the weights are older than `up`, so `down` need not wait for them
   if (warp == 0) list_picks<kGated>(p, shared);
   __syncthreads();
 
-  const int picks = shared.count, items = kGated ? p.steps : picks * p.steps, padded_items = max(round_up(items, 4), 4);
+  const int picks = shared.count, items = kGated ? p.steps : picks * p.steps,
+            padded_items = max(round_up(items, 4), 4);
   const int units = kGated ? picks * p.channels / (kUnitRows / 2) : ceil_div(p.channels, p.unit_channels);
   const float per_block = reciprocal(gridDim.x);
   const int first_unit = uniform(small_quotient(units * blockIdx.x, per_block));
@@ -197,46 +225,36 @@ __global__ void __launch_bounds__(kThreads, 2) few_tokens_kernel(const __grid_co
   at.advance(warp, padded_items);
   Cursor<kGated> ahead = at;
 
-  auto locate = [&](const auto& item) {
-    return TmaCoordinates{int(item.step * (kSwizzleBytes / sizeof(T))), item.channel, 0, 0, shared.picks[item.pick].expert};
-  };
   auto fetch = [&](int slot) {
     if (ahead.unit < last_unit && ahead.index < items) {
       const auto item = ahead.item(p);
-      const TmaCoordinates where = locate(item);
+      const TmaCoordinates where{int(item.step * (kSwizzleBytes / sizeof(T))), item.channel, 0, 0,
+                                 shared.picks[item.pick].expert};
       if (elected()) {
         full[slot].arrive_expecting(kGated ? kItemBytes : p.unit_channels * kSwizzleBytes);
         tma_load(ring + (slot * kWarps + warp) * kItemBytes, p.map, full[slot], where, Eviction::kFirst);
       }
-      if (kFP8 && lane < kUnitRows) {
-        const int channel = kGated ? item.channel + lane % 8 : min(item.channel + lane, p.channels - 1);
-        copy_float_async(shared_address(&shared.ring_scales[slot][warp][lane]), p.weights.scale_at(where[4], kGated ? lane / 8 : 0, channel, item.step));
-      }
     } else if (elected()) {
       full[slot].arrive();
     }
-    if (kFP8) commit_copies();
     ahead.advance(kWarps, padded_items);
   };
 #pragma unroll 1
   for (int slot = 0; slot < kInFlight; ++slot) fetch(slot);
 
+  if (kFP8) stage_weight_scales<kGated>(p, shared, weight_scales, first_unit, last_unit - first_unit);
+
   // The static scale of the hidden activations: `up` divides by it, and `down` multiplies.
   const ActivationScale& hidden = kGated ? p.out_scale : p.in_scale;
   const bool scales_pick = kFP8 && hidden.data && threadIdx.x < picks;
-  const float hidden_scale = scales_pick ? hidden.data[shared.picks[threadIdx.x].expert * hidden.per_expert] : 1.f;
+  const float hidden_scale =
+      scales_pick ? hidden.data[shared.picks[threadIdx.x].expert * hidden.per_expert] : 1.f;
   if (!kGated) take_turn();
   if (kFP8 && p.in.type != Type::kFP8) {
-    p.in.type == Type::kBF16 ? stage_quantized<bf16>(p, staged, in_scales) : stage_quantized<fp16>(p, staged, in_scales);
+    p.in.type == Type::kBF16 ? stage_quantized<bf16>(p, staged, in_scales)
+                             : stage_quantized<fp16>(p, staged, in_scales);
   } else {
     stage_copy<T>(p, staged);
-  }
-  if (!kGated && !(p.debug & 4)) {  // the ring is full until the activations arrive, so keep memory busy through L2
-    Cursor<kGated> next = ahead;
-#pragma unroll 1
-    for (int i = 0; i < kInFlight && next.unit < last_unit; ++i, next.advance(kWarps, padded_items)) {
-      if (next.index < items && elected()) tma_prefetch(p.map, locate(next.item(p)));
-    }
   }
   if (kGated && threadIdx.x < picks) shared.out_factors[threadIdx.x] = reciprocal(hidden_scale);
   if (!kGated && scales_pick) in_scales[threadIdx.x] = hidden_scale;
@@ -250,24 +268,28 @@ __global__ void __launch_bounds__(kThreads, 2) few_tokens_kernel(const __grid_co
     float2 sums = {};  // of rows `lane / 4` and eight further on; for down, those of token `lane % 4`
     for (; at.unit == unit; at.advance(kWarps, padded_items), stage.advance(kInFlight)) {
       const auto item = at.item(p);
-      const Pick pick = shared.picks[min(item.pick, kMaxPicks - 1)];
-      const unsigned step = kGated ? uniform(pick.token) * p.pitch + at.index : at.index;  // of the staged tile
+      const int listed = kGated || at.index < items ? item.pick : 0;
+      const Pick pick = shared.picks[listed];
+      const unsigned step =
+          kGated ? uniform(pick.token) * p.pitch + at.index : at.index;  // of the staged tile
       const TileDescriptor weights = TileDescriptor(ring) + (stage.slot * kWarps + warp / 4 * 4) * kItemBytes;
       const TileDescriptor vectors = TileDescriptor(ring) + (sizeof(Shared) + step / 8 * kTileAlignment);
       float products[4];
       full[stage.slot].wait(stage.parity);
       cute::warpgroup_arrive();
 #pragma unroll
-      for (int byte = 0; byte < kSwizzleBytes; byte += kMmaBytes) wgmma<T, 8>(products, weights + byte, vectors + byte, byte > 0);
+      for (int byte = 0; byte < kSwizzleBytes; byte += kMmaBytes)
+        wgmma<T, 8>(products, weights + byte, vectors + byte, byte > 0);
       cute::warpgroup_commit_batch();
 
       float2 factors = {pick.weight, pick.weight};
       if constexpr (kFP8) {
-        await_copies<kInFlight - 1>();
-        __syncwarp();
-        const int row = kGated ? pick.token : min(item.pick, p.in_rows - 1);
+        const int row = kGated ? pick.token : listed;
+        const int pair = kGated ? unit - first_unit : (unit - first_unit) * picks + listed;
         const float factor = pick.weight * in_scales[row * p.groups + min(item.step, p.groups - 1)];
-        const float* scales = shared.ring_scales[stage.slot][warp] + lane / 4;
+        const float* scales = weight_scales +
+                              (pair * p.weight_groups + min(item.step, p.weight_groups - 1)) * kUnitRows +
+                              lane / 4;
         factors = {factor * scales[0], factor * scales[8]};
       }
       cute::warpgroup_wait<0>();
@@ -277,10 +299,12 @@ __global__ void __launch_bounds__(kThreads, 2) few_tokens_kernel(const __grid_co
 
       const float x = __shfl_sync(kAllLanes, step % 2 ? products[1] : products[0], step % 8 / 2, 4);
       const float y = __shfl_sync(kAllLanes, step % 2 ? products[3] : products[2], step % 8 / 2, 4);
-      if (at.index < items && (kGated || pick.token == lane % 4)) sums.x += x * factors.x, sums.y += y * factors.y;
+      if (at.index < items && (kGated || pick.token == lane % 4))
+        sums.x += x * factors.x, sums.y += y * factors.y;
     }
     float* to = warp_sums + ((unit - first_unit) * kWarps + warp) * (kGated ? 1 : kMaxTokens) * kUnitRows;
-    if (!kGated || lane % 4 == 0) to[lane % 4 * kUnitRows + lane / 4] = sums.x, to[lane % 4 * kUnitRows + lane / 4 + 8] = sums.y;
+    if (!kGated || lane % 4 == 0)
+      to[lane % 4 * kUnitRows + lane / 4] = sums.x, to[lane % 4 * kUnitRows + lane / 4 + 8] = sums.y;
   }
   __syncthreads();
   finish<kGated>(p, shared, warp_sums, first_unit, last_unit - first_unit);

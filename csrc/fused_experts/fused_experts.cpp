@@ -2,7 +2,7 @@
 //
 //   sort -> [quantise x] -> gate and up -> [quantise hidden] -> down -> combine
 //
-// Long inputs go through it in chunks of tokens, and the last two steps run once for each panel of columns.
+// Long inputs go through it in chunks of tokens.
 #include "fused_experts/fused_experts.h"
 
 #include <algorithm>
@@ -17,6 +17,7 @@ namespace hycore {
 namespace {
 
 constexpr int kMaxChunkTokens = 16384;
+constexpr int64_t kMostlyInL2 = 64 << 20;  // bytes
 
 // The most rows in a block: enough for nearly every expert to read its weights once, and otherwise as few as
 // can be, since each takes room from the weights in the ring.
@@ -24,7 +25,6 @@ int choose_max_rows(const DispatchParams& picks, int tokens) {
   const int choices = picks.expert_map.data ? picks.mapped_ids : picks.experts - picks.shared_experts;
   const double mean = double(tokens) * picks.top_k / choices;
   const double most = std::min<double>(tokens, mean + 4 * std::sqrt(mean) + 4);
-  if (knob("ROWS", 0)) return knob("ROWS", 0);  // TUNING
   for (int rows : {8, 16, 32, kMaxDecodeRows, 128}) {
     if (most <= rows) return rows;
   }
@@ -38,21 +38,19 @@ class Chain {
     const int tokens = p.picks.tokens;
     chunk_ = ceil_div(tokens, ceil_div(tokens, kMaxChunkTokens));
     const int64_t rows = int64_t(chunk_) * p.picks.picks_per_token();
-    panel_ = std::min(p.hidden, knob("PANEL", p.hidden));
 
     picks_ = p.picks;
     BlockList& list = picks_.list;
     list.max_rows = choose_max_rows(p.picks, chunk_);
     list.capacity = std::min(rows, p.picks.experts + rows / list.max_rows) + 1;
- list.counter_count = 1 + ceil_div(p.hidden, panel_);
-    list.counters = take<int>(list.counter_count);
+    list.counters = take<int>(2);
     list.blocks = take<RowBlock>(list.capacity);
     picks_.offsets = take<int>(p.picks.experts + 1);
     picks_.order = take<int>(rows);
     picks_.inverse = take<int>(rows);
 
     hidden_ = take_matrix(rows, p.width, p.hidden_scale.data ? Type::kFP8 : p.x.type);
-    outputs_ = take_matrix(rows, panel_, p.x.type);
+    outputs_ = take_matrix(rows, p.hidden, p.x.type);
     if (p.gate_up.type == Type::kFP8) {
       x_fp8_ = take_quantized(chunk_, p.hidden, p.input_scale.data);
       if (!p.hidden_scale.data) hidden_fp8_ = take_quantized(rows, p.width, nullptr);
@@ -95,7 +93,7 @@ class Chain {
   static void quantize_input(Projection& projection, QuantizeParams q, int rows, const int* live_rows,
                              const Gpu& gpu) {
     q.in = projection.in, q.rows = rows, q.live_rows = live_rows;
-    q.overlaps = projection.gated && knob("OVERLAP", 1);  // x is older than the sort
+    q.overlaps = projection.gated;  // x is older than the sort
     quantize(q, gpu);
     projection.in = {q.out, q.columns, Type::kFP8};
     projection.in_scale =
@@ -105,8 +103,8 @@ class Chain {
     projection.list_is_old = !q.overlaps;
   }
 
-  static Matrix from(Matrix matrix, int64_t row, int column = 0) {
-    matrix.data = static_cast<char*>(matrix.data) + (row * matrix.stride + column) * size_of(matrix.type);
+  static Matrix from(Matrix matrix, int64_t row) {
+    matrix.data = static_cast<char*>(matrix.data) + row * matrix.stride * size_of(matrix.type);
     return matrix;
   }
 
@@ -124,14 +122,17 @@ class Chain {
         .experts = picks.experts,
         .channels = p_.width,
         .depth = p_.hidden,
-        .last_channel = p_.width,
         .in = from(p_.x, first),
         .order = picks.order,
         .picks_per_token = picks.picks_per_token(),
         .out = hidden_,
         .out_scale = p_.hidden_scale,
         .list = picks.list,
-};
+        .tickets = picks.list.counters,
+        // Decoding in FP8 is the one case that measures slower for it.
+        .hands_over =
+            !hidden_fp8_.columns && (p_.down.type != Type::kFP8 || picks.list.max_rows > kMaxDecodeRows),
+    };
     if (x_fp8_.columns) quantize_input(up, x_fp8_, tokens, nullptr, gpu);
     project(up, gpu);
 
@@ -144,31 +145,33 @@ class Chain {
         .in_scale = p_.hidden_scale,
         .out = outputs_,
         .list = picks.list,
+        .tickets = picks.list.counters + 1,
         .list_is_old = true,
+        .hands_over = up.hands_over,
     };
     if (hidden_fp8_.columns) quantize_input(down, hidden_fp8_, rows, picks.offsets + picks.experts, gpu);
-    for (; down.first_channel < p_.hidden; down.first_channel = down.last_channel) {
-      down.last_channel = std::min(down.first_channel + panel_, p_.hidden);
-      ++down.list.counters;
-      project(down, gpu);
-      combine({.rows = outputs_,
-               .row_count = rows,
-               .columns = down.last_channel - down.first_channel,
-               .tokens = tokens,
-               .top_k = picks.top_k,
-               .shared_experts = picks.shared_experts,
-               .inverse = picks.inverse,
-.picks_are_old = true,
-               .weights = from(p_.weights, first),
-               .out = from(p_.out, first, down.first_channel)},
-              gpu);
-    }
+    project(down, gpu);
+
+    const CombineParams sum{
+        .rows = outputs_,
+        .discards_rows = int64_t(rows) * p_.hidden * size_of(outputs_.type) <= kMostlyInL2,
+        .row_count = rows,
+        .columns = p_.hidden,
+        .tokens = tokens,
+        .top_k = picks.top_k,
+        .shared_experts = picks.shared_experts,
+        .inverse = picks.inverse,
+        .picks_are_old = true,
+        .weights = from(p_.weights, first),
+        .out = from(p_.out, first),
+    };
+    combine(sum, gpu);
   }
 
   const ExpertsParams& p_;
   const uintptr_t base_;
   size_t bytes_ = 0;
-  int chunk_, panel_;
+  int chunk_;
   DispatchParams picks_;
   Matrix hidden_, outputs_;
   QuantizeParams x_fp8_{}, hidden_fp8_{};
@@ -176,8 +179,12 @@ class Chain {
 
 }  // namespace
 
-size_t fused_experts_scratch_bytes(const ExpertsParams& params, const Gpu& gpu) { return few_tokens::fits(params, gpu) ? few_tokens::scratch_bytes(params) : Chain(params, nullptr).bytes(); }
+size_t fused_experts_scratch_bytes(const ExpertsParams& params, const Gpu& gpu) {
+  return few_tokens::fits(params, gpu) ? few_tokens::scratch_bytes(params) : Chain(params, nullptr).bytes();
+}
 
-void fused_experts(const ExpertsParams& params, void* scratch, const Gpu& gpu) { few_tokens::fits(params, gpu) ? few_tokens::run(params, scratch, gpu) : Chain(params, scratch).run(gpu); }
+void fused_experts(const ExpertsParams& params, void* scratch, const Gpu& gpu) {
+  few_tokens::fits(params, gpu) ? few_tokens::run(params, scratch, gpu) : Chain(params, scratch).run(gpu);
+}
 
 }  // namespace hycore

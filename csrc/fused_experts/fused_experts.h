@@ -21,7 +21,8 @@ struct ExpertWeights {
 
   // `half` tells gate from up, and `group` counts 128 columns.
   HYCORE_HOST_DEVICE const float* scale_at(int expert, int half, unsigned row, int group) const {
-    return scale + unsigned(expert * per_expert + half * per_half + (block_scaled ? row / kScaleBlock * per_row + group : row * per_row));
+    return scale + unsigned(expert * per_expert + half * per_half +
+                            (block_scaled ? row / kScaleBlock * per_row + group : row * per_row));
   }
 };
 

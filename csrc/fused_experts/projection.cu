@@ -24,31 +24,34 @@ template <class C>
 void launch_config(const Projection& projection, const Gpu& gpu) {
   Params p{projection};
   for (int i = 0; i < C::kTiles; ++i) p.maps[i] = weight_map<C>(p, i);
-  p.channel_tiles = ceil_div(p.last_channel - p.first_channel, C::kChannels);
+  p.channel_tiles = ceil_div(p.channels, C::kChannels);
   p.steps = ceil_div(p.depth * sizeof(typename C::T), kSwizzleBytes);
   p.stage_bytes = C::kWeightBytes + p.list.max_rows * kSwizzleBytes;
-  p.eviction = knob(C::kGated ? "EVU" : "EVD", !C::kPrefill) ? Eviction::kFirst : Eviction::kNormal;
-  p.debug = knob("DEBUG", 0);  // TUNING
+  // Weights that one block of rows reads once should not push the gathered rows out of L2.
+  const bool read_once = C::kGated ? p.list.max_rows < kMaxPrefillRows : !C::kPrefill;
+  p.eviction = read_once ? Eviction::kFirst : Eviction::kNormal;
 
   static_assert(sizeof(Shared) <= kTileAlignment);
-  const int room = (C::kGated && !C::kPrefill ? knob("ROOMU", 114) * 1024 : kSmSharedBytes / C::kBlocksPerSm) - kSystemSharedBytes - kTileAlignment;
+  const int room = kSmSharedBytes / C::kBlocksPerSm - kSystemSharedBytes - kTileAlignment;
   const int stage_needs = p.stage_bytes + C::kBlockScaled * p.list.max_rows * sizeof(float);
-  p.stages = std::min(knob("STAGES", kMaxStages), room / stage_needs);
+  p.stages = std::min(kMaxStages, room / stage_needs);
   const int tiles = (p.list.capacity - 1) * p.channel_tiles;
   launch<projection_kernel<C>>(
-      {std::min(tiles, knob(C::kGated ? "PERU" : "PERD", C::kBlocksPerSm) * gpu.sms), C::kThreads, p.stages * stage_needs}, gpu,
-      p);
+      {std::min(tiles, C::kBlocksPerSm * gpu.sms), C::kThreads, p.stages * stage_needs}, gpu, p);
 }
 
 template <class T, bool kBlockScaled = false>
 void launch_format(const Projection& p, const Gpu& gpu) {
   const bool prefill = p.list.max_rows > kMaxDecodeRows;
   if (!p.gated) {
-    return prefill ? launch_config<Config<T, false, kBlockScaled, 2>>(p, gpu) : launch_config<Config<T, false, kBlockScaled, 1>>(p, gpu);
+    return prefill ? launch_config<Config<T, false, kBlockScaled, 2>>(p, gpu)
+                   : launch_config<Config<T, false, kBlockScaled, 1>>(p, gpu);
   }
   if (!prefill) return launch_config<Config<T, true, kBlockScaled, 1>>(p, gpu);
-  if constexpr (!kBlockScaled) {  // the narrower tile loads more for each product, so it must save more than a little
-    if (knob("THREE", 1.1 * round_up(p.channels, 96) < round_up(p.channels, 128))) return launch_config<Config<T, true, false, 3>>(p, gpu);
+  if constexpr (!kBlockScaled) {  // the narrower tile loads more for each product, so it must save more than
+                                  // a little
+    if (1.1 * round_up(p.channels, 96) < round_up(p.channels, 128))
+      return launch_config<Config<T, true, false, 3>>(p, gpu);
   }
   launch_config<Config<T, true, kBlockScaled, 2>>(p, gpu);
 }

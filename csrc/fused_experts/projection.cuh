@@ -23,8 +23,8 @@ constexpr int kMaxStages = 16;
 constexpr int kQueueSlots = 4;
 constexpr int kGatherRows = 64;
 
-// Decoding has one group of consumers, and two blocks to an SM. Prefill has two groups, or three for widths that
-// are multiples of 96 rather than 128.
+// Decoding has one group of consumers, and two blocks to an SM. Prefill has two groups, or three for widths
+// that are multiples of 96 rather than 128.
 template <class Element, bool kGated_, bool kBlockScaled_, int kGroups_>
 struct Config {
   using T = Element;
@@ -32,9 +32,10 @@ struct Config {
   static constexpr bool kGated = kGated_, kBlockScaled = kBlockScaled_, kPrefill = kGroups > 1;
   static constexpr bool kFP8 = std::is_same_v<T, fp8>;
 
-  static constexpr int kMaxRows = kPrefill ? kMaxPrefillRows : kMaxDecodeRows, kFewestRows = kPrefill ? 16 : 8;
-  // Weight tiles for each group. Block scales need the registers for a second set of sums; and in decoding, the
-  // few long tiles of the first projection are kept small so that they reach more SMs.
+  static constexpr int kMaxRows = kPrefill ? kMaxPrefillRows : kMaxDecodeRows,
+                       kFewestRows = kPrefill ? 16 : 8;
+  // Weight tiles for each group. Block scales need the registers for a second set of sums; and in decoding,
+  // the few long tiles of the first projection are kept small so that they reach more SMs.
   static constexpr int kTiles = kBlockScaled || (kGated && kGroups != 2) ? 1 : 2;
   static constexpr int kProducerRegisters = kBlockScaled || kGroups == 3 ? 56 : 40;
   static constexpr int kConsumerRegisters = (512 - kProducerRegisters) / kGroups / 8 * 8;
@@ -52,11 +53,12 @@ struct Params : Projection {
   CUtensorMap maps[2];  // one for each weight tile
   int channel_tiles, steps, stages, stage_bytes;
   Eviction eviction;
-  int debug;  // TUNING
 };
 
 struct alignas(16) Tile {
   int expert, first_row, rows, channel;  // no rows: the work is done
+  int block;
+  bool handed_over;  // its activations are known to be complete
 };
 
 struct Shared {
@@ -69,16 +71,27 @@ struct Pipeline {
   Tile* queue;
   Barrier posted, taken = posted[kQueueSlots], full = taken[kQueueSlots], empty = full[kMaxStages];
   uint32_t ring;
-  RingCursor post, at;
+  unsigned tiles = 0;  // that have passed through the queue
+  RingCursor at;
 
   __device__ Pipeline(Shared& shared, const char* stages)
       : queue(shared.queue), posted(shared.barriers), ring(uniform(shared_address(stages))) {}
 
+  __device__ void post_tile(const Tile& tile) {
+    const int slot = tiles % kQueueSlots, parity = tiles++ / kQueueSlots % 2;
+    taken[slot].wait(parity ^ 1);
+    if (elected()) {
+      queue[slot] = tile;
+      posted[slot].arrive();
+    }
+  }
+
   __device__ Tile next_tile() {
-    posted[post.slot].wait(post.parity);
-    const Tile tile = queue[post.slot];
-    taken[post.slot].arrive_as_warp();
-    post.advance(kQueueSlots);
+    const int slot = tiles % kQueueSlots, parity = tiles++ / kQueueSlots % 2;
+    posted[slot].wait(parity);
+    Tile tile = queue[slot];
+    tile.rows = uniform(tile.rows), tile.channel = uniform(tile.channel);
+    taken[slot].arrive_as_warp();
     return tile;
   }
 };
@@ -93,6 +106,23 @@ __device__ inline int source_row(const Params& p, int row) {
   return p.order ? p.order[row] / p.picks_per_token : row;
 }
 
+template <class C>
+__device__ void load_weights(const Params& p, Pipeline& pipe, const Tile& tile) {
+  const int first_warp = unsigned(tile.channel) / C::kWarpChannels;
+  for (int step = 0; step < p.steps; ++step, pipe.at.advance(p.stages)) {
+    const int slot = pipe.at.slot, column = step * (kSwizzleBytes / sizeof(typename C::T));
+    pipe.empty[slot].wait(pipe.at.parity ^ 1);
+    if (elected()) {
+      pipe.full[slot].arrive_expecting(C::kWeightBytes);
+#pragma unroll
+      for (int i = 0; i < C::kTiles; ++i) {
+        tma_load(pipe.ring + slot * p.stage_bytes + i * C::kTileBytes, p.maps[i], pipe.full[slot],
+                 {column, 0, 0, first_warp, tile.expert}, p.eviction);
+      }
+    }
+  }
+}
+
 // Tickets run through the blocks of rows in order, so that the tiles in flight share their operands in L2.
 template <class C>
 __device__ void schedule(const Params& p, Pipeline pipe) {
@@ -103,50 +133,37 @@ __device__ void schedule(const Params& p, Pipeline pipe) {
   const bool draw_early = p.steps <= p.stages;
   int drawn = blockIdx.x;
   auto draw = [&] {
-    if (lane_index() == 0) drawn = gridDim.x + atomicAdd(p.list.counters, 1);
+    if (lane_index() == 0) drawn = gridDim.x + atomicAdd(p.tickets, 1);
   };
   while (true) {
     const unsigned ticket = uniform(drawn), index = ticket / p.channel_tiles;
-    const int4 block = __ldcg(reinterpret_cast<const int4*>(p.list.blocks) + min(index, p.list.capacity - 1));
+    const RowBlock* entry = p.list.blocks + min(index, p.list.capacity - 1);
+    const int4 block = __ldcg(reinterpret_cast<const int4*>(entry));
     if (draw_early) draw();
-    const unsigned channel = p.first_channel + (ticket - index * p.channel_tiles) * C::kChannels;
-    const Tile tile{uniform(block.x), block.y, uniform(block.z), int(channel)};
-    pipe.taken[pipe.post.slot].wait(pipe.post.parity ^ 1);
-    if (elected()) {
-      pipe.queue[pipe.post.slot] = tile;
-      pipe.posted[pipe.post.slot].arrive();
-    }
-    pipe.post.advance(kQueueSlots);
+    const bool handed_over = !C::kGated && p.hands_over && read_count(&entry->channels_done) == p.depth;
+    const int channel = (ticket - index * p.channel_tiles) * C::kChannels;
+    const Tile tile{uniform(block.x), block.y, uniform(block.z), channel, int(index), handed_over};
+    pipe.post_tile(tile);
     if (tile.rows == 0) return;
-
-    for (int step = 0; step < p.steps; ++step, pipe.at.advance(p.stages)) {
-      const int slot = pipe.at.slot, column = step * (kSwizzleBytes / sizeof(typename C::T));
-      pipe.empty[slot].wait(pipe.at.parity ^ 1);
-      if (elected()) {
-        pipe.full[slot].arrive_expecting(C::kWeightBytes);
-#pragma unroll
-        for (int i = 0; i < C::kTiles; ++i) {
-          tma_load(pipe.ring + slot * p.stage_bytes + i * C::kTileBytes, p.maps[i], pipe.full[slot],
-                   {column, 0, 0, int(channel / C::kWarpChannels), tile.expert}, p.eviction);
-        }
-      }
-    }
+    load_weights<C>(p, pipe, tile);
     if (!draw_early) draw();
   }
 }
 
-// A team of eight lanes copies every fourth row. Rows are copied several at a time, the last one repeated to fill up;
-// beyond those the stage keeps stale data, which reaches only sums that are dropped.
+// A team of eight lanes copies every fourth row. Rows are copied several at a time, the last one repeated to
+// fill up; beyond those the stage keeps stale data, which reaches only sums that are dropped.
 template <class C>
 __device__ void gather(const Params& p, Pipeline pipe, int first) {
   const int lane = lane_index(), team = lane / 8, own = lane % 8 * 4 + team;
   const uint32_t stride = p.in.stride * sizeof(typename C::T);
   const int row_bytes = p.depth * sizeof(typename C::T);
   for (Tile tile; (tile = pipe.next_tile()).rows > 0;) {
+    if (!tile.handed_over) await_predecessor();
     const int rows = tile.rows - first;
     int found[2];  // the sources of rows `own` and `own + 32`
 #pragma unroll
-    for (int i = 0; i < 2; ++i) found[i] = 32 * i < rows ? source_row(p, tile.first_row + first + min(32 * i + own, rows - 1)) : 0;
+    for (int i = 0; i < 2; ++i)
+      found[i] = 32 * i < rows ? source_row(p, tile.first_row + first + min(32 * i + own, rows - 1)) : 0;
     uint32_t sources[kGatherRows / 4];
 #pragma unroll
     for (int i = 0; i < kGatherRows / 4; ++i) sources[i] = __shfl_sync(kAllLanes, found[i / 8], i % 8, 8);
@@ -155,7 +172,8 @@ __device__ void gather(const Params& p, Pipeline pipe, int first) {
       const int slot = pipe.at.slot, byte = step * kSwizzleBytes + lane % 8 * 16;
       const bool present = byte < row_bytes;
       const char* from = static_cast<const char*>(p.in.data) + (present ? byte : 0);
-      const uint32_t even = pipe.ring + slot * p.stage_bytes + C::kWeightBytes + swizzled(first + team, lane % 8 * 16);
+      const uint32_t even =
+          pipe.ring + slot * p.stage_bytes + C::kWeightBytes + swizzled(first + team, lane % 8 * 16);
       const uint32_t odd = (even ^ 4 * 16) + 4 * kSwizzleBytes;  // four rows further down
       pipe.empty[slot].wait(pipe.at.parity ^ 1);
 #pragma unroll
@@ -170,7 +188,8 @@ __device__ void gather(const Params& p, Pipeline pipe, int first) {
         for (int i = 0; i < 2; ++i) {
           if (32 * i + own >= rows) break;
           copy_float_async(pipe.ring + scales_offset(p, slot) + (first + 32 * i + own) * sizeof(float),
-                           scale.data + tile.expert * scale.per_expert + int64_t(found[i]) * scale.per_row + step * scale.per_group);
+                           scale.data + tile.expert * scale.per_expert + int64_t(found[i]) * scale.per_row +
+                               step * scale.per_group);
         }
       }
       pipe.full[slot].arrive_after_copies();
@@ -187,18 +206,20 @@ class Consumer {
 
   __device__ void run() {
     while ((tile_ = pipe_.next_tile()).rows > 0) {
-      if (tile_.channel + warp_ / 4 * 4 * C::kWarpChannels >= p_.last_channel) {
+      if (tile_.channel + warp_ / 4 * 4 * C::kWarpChannels >= p_.channels) {
         pass_over();
         continue;
       }
       load_scales();
       multiply_fitted<C::kFewestRows>();
-      if (tile_.channel + warp_ * C::kWarpChannels >= p_.last_channel || (p_.debug & 1)) continue;
+      if (tile_.channel + warp_ * C::kWarpChannels >= p_.channels) continue;
       if constexpr (kScaledAfter) {
         p_.in_scale.per_row ? store_in_any_type<true>() : store_in_any_type<false>();
       } else {
         store_in_any_type<false>();
       }
+      if (C::kGated && p_.hands_over)
+        raise_count(&p_.list.blocks[tile_.block].channels_done, C::kWarpChannels);
       __syncwarp();
     }
   }
@@ -207,7 +228,9 @@ class Consumer {
   using T = typename C::T;
   static constexpr bool kScaledAfter = C::kFP8 && !C::kBlockScaled;
 
-  __device__ int lane_channel() const { return tile_.channel + warp_ * C::kWarpChannels + lane_index() / 4 * C::kLaneChannels; }
+  __device__ int lane_channel() const {
+    return tile_.channel + warp_ * C::kWarpChannels + lane_index() / 4 * C::kLaneChannels;
+  }
 
   // For a group whose channels all lie past the end.
   __device__ void pass_over() {
@@ -237,8 +260,6 @@ class Consumer {
           row_scales_[i] = scale.data[source_row(p_, tile_.first_row + row)];
       }
     }
-    if (C::kGated && C::kFP8)
-      out_scale_ = p_.out_scale.data ? p_.out_scale.data[tile_.expert * p_.out_scale.per_expert] : 1.f;
   }
 
   // Runs the narrowest product that holds the tile's rows.
@@ -254,37 +275,33 @@ class Consumer {
     }
   }
 
-  // Waits for the next stage and starts its products.
+  // Waits for the next stage, and multiplies it. The other groups keep the tensor cores busy in between, so
+  // nothing would be gained by holding on to a second stage.
   template <int kN, int kSums>
-  __device__ void issue_stage(float (&sums)[C::kTiles][kSums], bool accumulate) {
+  __device__ void multiply_stage(float (&sums)[C::kTiles][kSums], bool accumulate) {
     const TileDescriptor stage = TileDescriptor(pipe_.ring) + pipe_.at.slot * p_.stage_bytes;
-    const TileDescriptor weights = stage + warp_ / 4 * kMmaRows * kSwizzleBytes, rows = stage + C::kWeightBytes;
+    const TileDescriptor weights = stage + warp_ / 4 * kMmaRows * kSwizzleBytes,
+                         rows = stage + C::kWeightBytes;
     pipe_.full[pipe_.at.slot].wait(pipe_.at.parity);
-    if (!(p_.debug & 2))    // TUNING
-      fence_async_proxy();  // the rows came by ordinary copies
+    fence_async_proxy();  // the rows came by ordinary copies
     cute::warpgroup_arrive();
 #pragma unroll
     for (int byte = 0; byte < kSwizzleBytes; byte += kMmaBytes) {
 #pragma unroll
       for (int i = 0; i < C::kTiles; ++i) {
-        wgmma<T, kN>(sums[i], weights + (i * C::kTileBytes + byte), rows + byte,
-                     accumulate || byte > 0);
+        wgmma<T, kN>(sums[i], weights + (i * C::kTileBytes + byte), rows + byte, accumulate || byte > 0);
       }
     }
     cute::warpgroup_commit_batch();
+    cute::warpgroup_wait<0>();
   }
 
   template <int kN>
   __device__ void multiply() {
-    int previous = 0;
     for (int step = 0; step < p_.steps; ++step, pipe_.at.advance(p_.stages)) {
-      issue_stage<kN>(sums_, step > 0);
-      cute::warpgroup_wait<1>();
-      if (step > 0) pipe_.empty[previous].arrive_as_warp();
-      previous = pipe_.at.slot;
+      multiply_stage<kN>(sums_, step > 0);
+      pipe_.empty[pipe_.at.slot].arrive_as_warp();
     }
-    cute::warpgroup_wait<0>();
-    pipe_.empty[previous].arrive_as_warp();
 #pragma unroll
     for (auto& sums : sums_) pin<kN / 2>(sums);
   }
@@ -299,8 +316,7 @@ class Consumer {
     for (int i = 0; i < kN / 2; ++i) sums_[0][i] = 0.f;
     for (int step = 0; step < p_.steps; ++step, pipe_.at.advance(p_.stages)) {
       const float of_weights[2] = {scales[0][step], scales[C::kGated][step]};
-      issue_stage<kN>(part, false);
-      cute::warpgroup_wait<0>();
+      multiply_stage<kN>(part, false);
       pin<kN / 2>(part[0]);
       const float2* of_rows =
           reinterpret_cast<const float2*>(ring_ + scales_offset(p_, pipe_.at.slot)) + lane_index() % 4;
@@ -332,11 +348,11 @@ class Consumer {
 #pragma unroll
     for (int i = 0; i < 2 * C::kTiles; ++i) {
       factors[i] = kScaledAfter ? weight_scales_[i] * (kRowScales ? 1.f : row_scales_[0]) : 1.f;
-      if (std::is_same_v<Out, fp8> && i % 2) factors[i] *= reciprocal(out_scale_);
+      if (std::is_same_v<Out, fp8> && i % 2)
+        factors[i] *= reciprocal(p_.out_scale.data[tile_.expert * p_.out_scale.per_expert]);
     }
     const int own_row = lane_index() % 4 * 2, rows = tile_.rows - own_row, stride = p_.out.stride;
-    Out* out = static_cast<Out*>(p_.out.data) + int64_t(tile_.first_row + own_row) * stride + lane_channel() -
-               p_.first_channel;
+    Out* out = static_cast<Out*>(p_.out.data) + int64_t(tile_.first_row + own_row) * stride + lane_channel();
 #pragma unroll
     for (int n = 0; n < C::kMaxRows / 4; ++n) {  // the lane's rows
       const int row = n / 2 * 8 + n % 2, at = n / 2 * 4 + n % 2;
@@ -364,7 +380,7 @@ class Consumer {
   const int warp_ = warp_index();
   Tile tile_;
   float sums_[C::kTiles][C::kMaxRows / 2];
-  float weight_scales_[2 * C::kTiles], out_scale_;
+  float weight_scales_[2 * C::kTiles];
   float row_scales_[C::kMaxRows / 32];  // of rows `lane`, `lane + 32` and so on; or first of all rows
 };
 
@@ -374,6 +390,7 @@ __global__ void __launch_bounds__(C::kThreads, C::kBlocksPerSm)
   extern __shared__ __align__(kTileAlignment) char ring[];
   __shared__ Shared shared;
   const Pipeline pipe(shared, ring);
+  see_older_kernels();
   if (threadIdx.x < kQueueSlots) {
     pipe.posted[threadIdx.x].init(1);
     pipe.taken[threadIdx.x].init(C::kConsumers + C::kGatherers);
@@ -388,13 +405,15 @@ __global__ void __launch_bounds__(C::kThreads, C::kBlocksPerSm)
   const int producer = warp_index() - C::kConsumers;
   if (producer < 0) {
     if constexpr (C::kPrefill) grow_registers<C::kConsumerRegisters>();
-    take_turn();
+    if (C::kGated || !p.hands_over) take_turn();
     Consumer<C>(p, pipe, ring).run();
   } else {
     if constexpr (C::kPrefill) shrink_registers<C::kProducerRegisters>();
     if (producer > 0) {
-      await_predecessor();
-      gather<C>(p, pipe, (producer - 1) * kGatherRows); } else { schedule<C>(p, pipe);
+      gather<C>(p, pipe, (producer - 1) * kGatherRows);
+    } else {
+      schedule<C>(p, pipe);
+      take_turn();
     }
   }
 }

@@ -13,7 +13,6 @@ struct Projection {
   bool gated;  // weights hold gate and up rows, and the output is their SwiGLU
   ExpertWeights weights;
   int experts, channels, depth;
-  int first_channel, last_channel;  // the part of the output to compute, which starts at column 0 of `out`
 
   Matrix in;
   const int* order;  // if present, row r reads `in[order[r] / picks_per_token]`
@@ -23,8 +22,12 @@ struct Projection {
   Matrix out;
   ActivationScale out_scale;  // static, for FP8
 
-  BlockList list;    // with one counter
+  BlockList list;
+  int* tickets;      // the count of tiles drawn, which starts at zero
   bool list_is_old;  // complete before the previous kernel began, so weights can load while that one runs
+  // The gated product counts each block's finished channels. The next kernel, the other product, then starts
+  // on finished blocks while the last ones are still in the making.
+  bool hands_over;
 };
 
 void project(const Projection& projection, const Gpu& gpu);

@@ -19,7 +19,7 @@ __global__ void __launch_bounds__(32 * kWarps)
   const int warp = blockIdx.x * kWarps + warp_index(), row = warp / spans;
   const int begin = warp % spans * kSpan, end = spans == 1 ? p.columns : min(begin + kSpan, p.columns);
   const T* in = static_cast<const T*>(p.in.data) + row * p.in.stride;
-  if (!p.overlaps) await_predecessor();
+  p.overlaps ? see_older_kernels() : await_predecessor();
   release_successor();
   // One spare block waits, so that this kernel's end still implies its predecessor's.
   if (blockIdx.x == gridDim.x - 1) return await_predecessor();

@@ -37,9 +37,9 @@ void write_to(RopeParams::Heads& heads, const Argument& target, bool fp8, Argume
 // Allocates whichever of `out_` and `out_scale_` is needed and absent.
 void run(Call& call, const Tensor& q_, const MaybeTensor& k_, const MaybeTensor& v_, const Tensor& positions_,
          const MaybeTensor& slots_, const Tensor& table_, const Tensor& k_cache_, const Tensor& v_cache_,
-         const MaybeTensor& q_weight, const MaybeTensor& k_weight, double eps, bool norm_first, bool interleaved,
-         const MaybeTensor& k_scale, const MaybeTensor& v_scale, bool quantize_q, const MaybeTensor& q_scale,
-         int64_t padding_slot, MaybeTensor& out_, MaybeTensor& out_scale_) {
+         const MaybeTensor& q_weight, const MaybeTensor& k_weight, double eps, bool norm_first,
+         bool interleaved, const MaybeTensor& k_scale, const MaybeTensor& v_scale, bool quantize_q,
+         const MaybeTensor& q_scale, int64_t padding_slot, MaybeTensor& out_, MaybeTensor& out_scale_) {
   const bool packed = !k_;
   require(packed == !v_, "qkv must be one tensor or three");
   auto q =
@@ -52,7 +52,8 @@ void run(Call& call, const Tensor& q_, const MaybeTensor& k_, const MaybeTensor&
   };
   auto k_cache = cache("k_cache", k_cache_, {kAny, kAny, kAny, kAny});
   auto v_cache = cache("v_cache", v_cache_, k_cache.shape());
-  require(k_cache.numel() == 0 || k_cache.data() != v_cache.data(), "v_cache must not be the same memory as k_cache");
+  require(k_cache.numel() == 0 || k_cache.data() != v_cache.data(),
+          "v_cache must not be the same memory as k_cache");
   const int64_t kv_heads = k_cache.size(2), head_dim = k_cache.size(3);
   const int64_t cache_slots = k_cache.size(0) * k_cache.size(1);
   require(kv_heads > 0 && head_dim > 0 && cache_slots <= INT32_MAX,
@@ -64,7 +65,8 @@ void run(Call& call, const Tensor& q_, const MaybeTensor& k_, const MaybeTensor&
           " must hold more than ", in_heads - q_heads, " whole heads of ", head_dim,
           " channels, to match k_cache; got shape ", q.shape());
   const int64_t all_heads = q_heads + 2 * kv_heads;
-  require(all_heads <= kMaxGridHeight && tokens * all_heads <= INT32_MAX / 2, q.name(), " must hold under 2^16 heads for a token and 2^30 in all, got shape ", q.shape());
+  require(all_heads <= kMaxGridHeight && tokens * all_heads <= INT32_MAX / 2, q.name(),
+          " must hold under 2^16 heads for a token and 2^30 in all, got shape ", q.shape());
   auto separate = [&](const char* name, const MaybeTensor& tensor) {
     return call(name, tensor)
         .of({dtype})
@@ -88,7 +90,8 @@ void run(Call& call, const Tensor& q_, const MaybeTensor& k_, const MaybeTensor&
   require(finds_scales || !out_scale_, "out_scale goes with quantize_q=True and no q_scale");
   const Dtype out_dtype = quantize_q ? kFP8 : dtype;
   if (call.launches() && !out_) out_ = call.empty({tokens, q_heads, head_dim}, out_dtype);
-  if (call.launches() && !out_scale_ && finds_scales) out_scale_ = call.empty({tokens, q_heads}, Dtype::Float);
+  if (call.launches() && !out_scale_ && finds_scales)
+    out_scale_ = call.empty({tokens, q_heads}, Dtype::Float);
   auto out = call("out", out_).of({out_dtype}).shaped({tokens, q_heads, head_dim}).writable();
   auto out_scale = call("out_scale", out_scale_).of({Dtype::Float}).shaped({tokens, q_heads}).writable();
 
@@ -109,7 +112,7 @@ void run(Call& call, const Tensor& q_, const MaybeTensor& k_, const MaybeTensor&
       .max_positions = table.size(0),
       .rotary_dim = int(rotary_dim),
       .eps = float(eps),
-.per_channel = 1.f / head_dim,
+      .per_channel = 1.f / head_dim,
       .norm_first = norm_first,
       .interleaved = interleaved,
       .slots = slots.indices(),
@@ -138,24 +141,30 @@ void run(Call& call, const Tensor& q_, const MaybeTensor& k_, const MaybeTensor&
 }
 
 // The common case, with the fewest arguments to parse. Its second output is empty unless it finds scales.
-std::tuple<Tensor, Tensor> packed_binding(Call& call, const Tensor& qkv, const Tensor& positions, const MaybeTensor& slots,
-    const Tensor& table, const Tensor& k_cache, const Tensor& v_cache, const MaybeTensor& q_weight, const MaybeTensor& k_weight,
-    double eps, bool norm_first, bool interleaved, const MaybeTensor& k_scale, const MaybeTensor& v_scale, bool quantize_q,
-    const MaybeTensor& q_scale, int64_t padding_slot) {
+std::tuple<Tensor, Tensor> packed_binding(Call& call, const Tensor& qkv, const Tensor& positions,
+                                          const MaybeTensor& slots, const Tensor& table,
+                                          const Tensor& k_cache, const Tensor& v_cache,
+                                          const MaybeTensor& q_weight, const MaybeTensor& k_weight,
+                                          double eps, bool norm_first, bool interleaved,
+                                          const MaybeTensor& k_scale, const MaybeTensor& v_scale,
+                                          bool quantize_q, const MaybeTensor& q_scale, int64_t padding_slot) {
   MaybeTensor out, out_scale;
-  run(call, qkv, {}, {}, positions, slots, table, k_cache, v_cache, q_weight, k_weight, eps, norm_first, interleaved, k_scale,
-      v_scale, quantize_q, q_scale, padding_slot, out, out_scale);
+  run(call, qkv, {}, {}, positions, slots, table, k_cache, v_cache, q_weight, k_weight, eps, norm_first,
+      interleaved, k_scale, v_scale, quantize_q, q_scale, padding_slot, out, out_scale);
   if (!call.launches()) return {};
   return {*std::move(out), out_scale ? *std::move(out_scale) : call.empty({0}, Dtype::Float)};
 }
 
-std::tuple<> into_binding(Call& call, const Tensor& q, const MaybeTensor& k, const MaybeTensor& v, const Tensor& positions, const MaybeTensor& slots,
-    const Tensor& table, const Tensor& k_cache, const Tensor& v_cache, const MaybeTensor& q_weight, const MaybeTensor& k_weight,
-    double eps, bool norm_first, bool interleaved, const MaybeTensor& k_scale, const MaybeTensor& v_scale, bool quantize_q,
-    const MaybeTensor& q_scale, int64_t padding_slot, const Tensor& given, MaybeTensor out_scale) {
+std::tuple<> into_binding(Call& call, const Tensor& q, const MaybeTensor& k, const MaybeTensor& v,
+                          const Tensor& positions, const MaybeTensor& slots, const Tensor& table,
+                          const Tensor& k_cache, const Tensor& v_cache, const MaybeTensor& q_weight,
+                          const MaybeTensor& k_weight, double eps, bool norm_first, bool interleaved,
+                          const MaybeTensor& k_scale, const MaybeTensor& v_scale, bool quantize_q,
+                          const MaybeTensor& q_scale, int64_t padding_slot, const Tensor& given,
+                          MaybeTensor out_scale) {
   MaybeTensor out = given;
-  run(call, q, k, v, positions, slots, table, k_cache, v_cache, q_weight, k_weight, eps, norm_first, interleaved, k_scale,
-      v_scale, quantize_q, q_scale, padding_slot, out, out_scale);
+  run(call, q, k, v, positions, slots, table, k_cache, v_cache, q_weight, k_weight, eps, norm_first,
+      interleaved, k_scale, v_scale, quantize_q, q_scale, padding_slot, out, out_scale);
   return {};
 }
 
@@ -166,8 +175,10 @@ STABLE_TORCH_LIBRARY_FRAGMENT(hycore, library) {
       "Tensor positions, Tensor? slot_mapping, Tensor table, Tensor(a!) k_cache, Tensor(b!) v_cache, "
       "Tensor? q_weight, Tensor? k_weight, float eps, bool norm_first, bool interleaved, Tensor? k_scale, "
       "Tensor? v_scale, bool quantize_q, Tensor? q_scale, int padding_slot";
-  Operator<packed_binding>::define(library, "rope_norm_store", "(Tensor qkv, " + common + ")", "(Tensor, Tensor)");
-  Operator<into_binding>::define(library, "rope_norm_store_into",
+  Operator<packed_binding>::define(library, "rope_norm_store", "(Tensor qkv, " + common + ")",
+                                   "(Tensor, Tensor)");
+  Operator<into_binding>::define(
+      library, "rope_norm_store_into",
       "(Tensor q, Tensor? k, Tensor? v, " + common + ", Tensor(c!) out, Tensor(d!)? out_scale)", "()");
 }
 

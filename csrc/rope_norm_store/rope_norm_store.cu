@@ -2,9 +2,10 @@
 //
 // A lane holds 16 channels of a head, chosen so that both halves of every rotary pair are among them; a head
 // of 128 takes 8 lanes. A block takes the same run of heads from as many tokens as fill it, so it is all Q,
-// all K or all V and never diverges. Each lane folds its angles and gains into a 2 x 2 matrix for each pair, once
-// for the run, and keeps the next few heads in flight to shared memory that no other lane touches (16 KB a
-// block). Nothing waits for another warp. With few tokens the runs are single heads, since latency is what counts.
+// all K or all V and never diverges. Each lane folds its angles and gains into a 2 x 2 matrix for each pair,
+// once for the run, and keeps the next few heads in flight to shared memory that no other lane touches (16 KB
+// a block). Nothing waits for another warp. With few tokens the runs are single heads, since latency is what
+// counts.
 #include "rope_norm_store/rope_norm_store.h"
 
 #include <algorithm>
@@ -32,7 +33,8 @@ __device__ void load_quads(const Matrix& from, int64_t row, const int (&at)[4], 
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const float4 quad = *reinterpret_cast<const float4*>(data + at[i]);
-      values[4 * i] = quad.x, values[4 * i + 1] = quad.y, values[4 * i + 2] = quad.z, values[4 * i + 3] = quad.w;
+      values[4 * i] = quad.x, values[4 * i + 1] = quad.y, values[4 * i + 2] = quad.z,
+                 values[4 * i + 3] = quad.w;
     }
   } else {
     const T* data = static_cast<const T*>(from.data) + row * from.stride;
@@ -79,9 +81,11 @@ __device__ float inverse_rms(const float (&x)[kChannels], float per_channel, flo
 }
 
 template <class T, bool kInterleaved, int kLanes>
-__global__ void __launch_bounds__(kThreads, kBlocksPerSm) rope_norm_store_kernel(const __grid_constant__ RopeParams p, const Split split) {
+__global__ void __launch_bounds__(kThreads, kBlocksPerSm)
+    rope_norm_store_kernel(const __grid_constant__ RopeParams p, const Split split) {
   __shared__ uint4 inbox[kInFlight][2][kThreads];
-  const int token = (blockIdx.z * gridDim.x + blockIdx.x) * (kThreads / kLanes) + threadIdx.x / kLanes, lane = threadIdx.x % kLanes;
+  const int token = (blockIdx.z * gridDim.x + blockIdx.x) * (kThreads / kLanes) + threadIdx.x / kLanes,
+            lane = threadIdx.x % kLanes;
   if (uniform(token) >= p.tokens) return;
   int run = blockIdx.y, kind = RopeParams::kQ;
   if (run >= split.q_runs) run -= split.q_runs, kind = RopeParams::kK;
@@ -103,7 +107,8 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm) rope_norm_store_kernel
   }
   take_turn();
 
-  const bool rotates = live && turns && kind != RopeParams::kV, has_slot = kind != RopeParams::kQ && token < p.slot_count;
+  const bool rotates = live && turns && kind != RopeParams::kV,
+             has_slot = kind != RopeParams::kQ && token < p.slot_count;
   const int64_t position = rotates ? load_index(p.positions, token) : 0;
   const int64_t slot = has_slot && p.slots.data ? load_index(p.slots, token) : token;
   auto fetch = [&](int h) {
@@ -192,12 +197,14 @@ void launch_with_lanes(const RopeParams& p, const Gpu& gpu) {
   const int q_heads = p.heads[RopeParams::kQ].count, kv_heads = p.heads[RopeParams::kK].count;
   const int token_groups = ceil_div(p.tokens, kThreads / kLanes);
   const int resident = kBlocksPerSm * gpu.sms;
-  const int run = std::min(ceil_pow2(ceil_div(token_groups * (q_heads + 2 * kv_heads), resident)), kLongestRun);
+  const int run =
+      std::min(ceil_pow2(ceil_div(token_groups * (q_heads + 2 * kv_heads), resident)), kLongestRun);
   const Split split{run, ceil_div(q_heads, run), ceil_div(kv_heads, run), resident};
-  // Blocks start slab by slab, and within a slab run by run. A small call is one slab, so that its long runs start
-  // first. A large one has many, so that a token's runs are read together.
+  // Blocks start slab by slab, and within a slab run by run. A small call is one slab, so that its long runs
+  // start first. A large one has many, so that a token's runs are read together.
   const int runs = split.q_runs + 2 * split.kv_runs;
-  const int slabs = token_groups * runs <= 3 * resident ? 1 : std::min(ceil_div(token_groups, 32), kMaxGridHeight);
+  const int slabs =
+      token_groups * runs <= 3 * resident ? 1 : std::min(ceil_div(token_groups, 32), kMaxGridHeight);
   const Grid grid{dim3(ceil_div(token_groups, slabs), runs, slabs), kThreads};
   with_half_type(p.type, [&]<class T>(T) {
     p.interleaved ? launch<rope_norm_store_kernel<T, true, kLanes>>(grid, gpu, p, split)
@@ -209,7 +216,9 @@ void launch_with_lanes(const RopeParams& p, const Gpu& gpu) {
 
 void rope_norm_store(const RopeParams& p, const Gpu& gpu) {
   const int lanes = p.head_dim / kChannels;
-  const auto launcher = lanes <= 4 ? launch_with_lanes<4> : lanes <= 8 ? launch_with_lanes<8> : launch_with_lanes<16>;
+  const auto launcher = lanes <= 4   ? launch_with_lanes<4>
+                        : lanes <= 8 ? launch_with_lanes<8>
+                                     : launch_with_lanes<16>;
   launcher(p, gpu);
 }
 

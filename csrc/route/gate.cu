@@ -66,8 +66,7 @@ __device__ void multiply_split(float* high, float* low, const char* weights, Til
     cute::warpgroup_arrive();
 #pragma unroll
     for (int i = 0; i < 6; ++i) {
-      wgmma<X, kTokens>(i % 3 ? low : high, terms[i / 3][i % 3],
-                        tokens + (first + i / 3) * kMmaBytes, true);
+      wgmma<X, kTokens>(i % 3 ? low : high, terms[i / 3][i % 3], tokens + (first + i / 3) * kMmaBytes, true);
     }
     cute::warpgroup_commit_batch();
     cute::warpgroup_wait<0>();
@@ -114,7 +113,8 @@ __global__ void __launch_bounds__(max_warpgroups(!std::is_same_v<X, W>) * kWarpg
       tma_load(stage + kWeightTiles * tile_bytes, p.x, full[at.slot], step * kDepth, first_token);
 #pragma unroll
       for (int i = 0; i < kWeightTiles; ++i) {
-        tma_load(stage + i * tile_bytes, p.weight, full[at.slot], step * kDepth + i * kTileDepth, first_expert);
+        tma_load(stage + i * tile_bytes, p.weight, full[at.slot], step * kDepth + i * kTileDepth,
+                 first_expert);
       }
     }
     __syncwarp();
@@ -125,7 +125,8 @@ __global__ void __launch_bounds__(max_warpgroups(!std::is_same_v<X, W>) * kWarpg
     if constexpr (!std::is_same_v<X, W>) pin<kTokens / 2>(low);
     for (int step = first_step; step < last_step; ++step, at.advance(p.stages)) {
       const int weights = at.slot * stage_bytes + warp / 4 * kMmaRows * kSwizzleBytes;
-      const TileDescriptor start(ring_address), tokens = start + (at.slot * stage_bytes + kWeightTiles * tile_bytes);
+      const TileDescriptor start(ring_address),
+          tokens = start + (at.slot * stage_bytes + kWeightTiles * tile_bytes);
       full[at.slot].wait(at.parity);
       if constexpr (std::is_same_v<X, W>) {
         cute::warpgroup_arrive();
@@ -211,11 +212,6 @@ Tiling choose_tiling(const Gate& gate, const Selection& s, const Gpu& gpu) {
     while (count > 1 && resident_clusters(gpu, count) < clusters) --count;
     return count;
   };
-  if (knob("GN", 0)) {                                 // TUNING
-    const int wg = knob("GWG", 1), n = knob("GN", 0);  // TUNING
-    return {n, wg, knob("GS", splits(ceil_div(s.tokens, n) * ceil_div(expert_tiles, wg))),
-            wg == expert_tiles && knob("GSEL", 1)};  // TUNING
-  }  // TUNING
   // The smallest tile that still lets the depth be split widely.
   for (int tokens : {16, 64}) {
     const int clusters = ceil_div(s.tokens, tokens) * expert_tiles;

@@ -36,7 +36,7 @@ __global__ void __launch_bounds__(32 * Sorter::kMaxWarps)
   take_turn();
 
   const bool live = token < s.tokens && lane_index() < s.top_k;
-  const int bin = token < s.tokens ? expert_of(plan,select_experts<kPerLane>(s, token, logits, token)) : 0;
+  const int bin = token < s.tokens ? expert_of(plan, select_experts<kPerLane>(s, token, logits, token)) : 0;
   if (live) sorter.count(bin);
   sorter.scan();
   if (token < s.tokens) sorter.place(token * s.top_k + lane_index(), bin, live);
@@ -47,7 +47,8 @@ template <int kPerLane>
 void launch_selection(const Matrix& logits, const Selection& s, const DispatchParams* plan, const Gpu& gpu) {
   if (plan && s.tokens <= kMaxFusedTokens) {
     const Grid grid = Sorter::grid(*plan, s.tokens, gpu);
-    if (s.tokens <= grid.cluster * grid.threads / 32) return launch<select_and_sort_kernel<kPerLane>>(grid, gpu, logits, s, *plan);
+    if (s.tokens <= grid.cluster * grid.threads / 32)
+      return launch<select_and_sort_kernel<kPerLane>>(grid, gpu, logits, s, *plan);
   }
   launch<select_kernel<kPerLane>>({ceil_div(s.tokens, kWarps), 32 * kWarps}, gpu, logits, s);
   if (plan) dispatch(*plan, gpu);

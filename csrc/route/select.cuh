@@ -17,11 +17,13 @@ __device__ inline float merit_of(uint32_t key) {
   return __uint_as_float(key ^ (~(int32_t(key) >> 31) | 0x80000000));
 }
 
-// Returns the index of the warp's `count` largest keys, best first, one in each lane. Ties go to the lower index.
+// Returns the index of the warp's `count` largest keys, best first, one in each lane. Ties go to the lower
+// index.
 //
-// A key's distance below the largest is packed above its index, which makes all words distinct. The next winner
-// is then the smallest `word - previous - 1` in wrapping arithmetic: one fused add-and-minimum for each key, and
-// one reduction. Distances too large to pack saturate; if one of those comes up, the rest are measured afresh.
+// A key's distance below the largest is packed above its index, which makes all words distinct. The next
+// winner is then the smallest `word - previous - 1` in wrapping arithmetic: one fused add-and-minimum for
+// each key, and one reduction. Distances too large to pack saturate; if one of those comes up, the rest are
+// measured afresh.
 template <int kPerLane>
 __device__ int best_indices(const uint32_t (&keys)[kPerLane], int count) {
   constexpr uint32_t kIndices = 32 * ceil_pow2(kPerLane), kFar = UINT32_MAX / kIndices;
@@ -33,7 +35,8 @@ __device__ int best_indices(const uint32_t (&keys)[kPerLane], int count) {
   for (int found = 0;;) {
     uint32_t words[kPerLane];
 #pragma unroll
-    for (int j = 0; j < kPerLane; ++j) words[j] = min(base - keys[j], kFar) * kIndices + 32 * j + lane_index();
+    for (int j = 0; j < kPerLane; ++j)
+      words[j] = min(base - keys[j], kFar) * kIndices + 32 * j + lane_index();
 #pragma unroll 1
     for (uint32_t floor = 0; found < count; ++found) {
       uint32_t gap = words[0] - floor;
@@ -74,7 +77,8 @@ __device__ void keep_best_groups(const Selection& s, uint32_t (&keys)[kPerLane])
     uint32_t key = __reduce_max_sync(kAllLanes, top_two[0]);
     if (s.bias && size > 1) {
       const bool holds_best = lane_index() == __ffs(__ballot_sync(kAllLanes, top_two[0] == key)) - 1;
-      key = key_of(merit_of(key) + merit_of(__reduce_max_sync(kAllLanes, holds_best ? top_two[1] : top_two[0])));
+      key = key_of(merit_of(key) +
+                   merit_of(__reduce_max_sync(kAllLanes, holds_best ? top_two[1] : top_two[0])));
     }
     if (lane_index() == group) group_key[0] = key;
   }
@@ -99,7 +103,8 @@ __device__ int select_experts(const Selection& s, int token, const Matrix& logit
   const int64_t first = row * logits.stride + lane;
   if (logits.type == Type::kFP32) {
 #pragma unroll
-    for (int j = 0; j < kPerLane; ++j) values[j] = is_real(j) ? (static_cast<const float*>(logits.data) + first)[32 * j] : -INFINITY;
+    for (int j = 0; j < kPerLane; ++j)
+      values[j] = is_real(j) ? (static_cast<const float*>(logits.data) + first)[32 * j] : -INFINITY;
   } else {
 #pragma unroll
     for (int j = 0; j < kPerLane; ++j) values[j] = is_real(j) ? load_half(logits, first + 32 * j) : -INFINITY;
@@ -140,7 +145,8 @@ __device__ int select_experts(const Selection& s, int token, const Matrix& logit
   if (s.renormalize) {
     weight = lane < s.top_k ? weight : 0.f;
     const float total = s.top_k <= 8 ? sum_across<8>(weight) : sum_across(weight);
-    weight *= reciprocal(s.softmax ? fmaxf(total, 1e-12f) : total + 1e-20f);  // the guards of ERNIE and of Hy3
+    weight *=
+        reciprocal(s.softmax ? fmaxf(total, 1e-12f) : total + 1e-20f);  // the guards of ERNIE and of Hy3
   }
   if (padding) id = -1;
   if (lane < s.top_k) {

@@ -51,7 +51,8 @@ def register(name: str, portable: Callable[..., Any], fake: Callable[..., Any]) 
         # One meta tensor, such as a parameter that was never loaded, sends a whole call here.
         for argument, value in zip(check._schema.arguments, args, strict=True):
             if isinstance(value, torch.Tensor) and value.device != args[0].device:
-                raise ValueError(f"{argument.name} must be on {args[0].device} like the first argument, but is on {value.device}")
+                place = f"must be on {args[0].device} like the first argument, but is on {value.device}"
+                raise ValueError(f"{argument.name} {place}")
         return fake(*args)
 
     # The CUDA implementation forwards to the second name on GPUs other than Hopper.
@@ -64,7 +65,9 @@ def register(name: str, portable: Callable[..., Any], fake: Callable[..., Any]) 
     def call(*args: Any) -> Any:
         # With no backward, a gradient that should flow through the operator would silently go missing.
         if args[0].requires_grad and torch.is_grad_enabled():
-            raise ValueError(f"the input of {name} requires a gradient, but hycore is for inference: use torch.no_grad()")
+            raise ValueError(
+                f"the input of {name} requires a gradient, but hycore is for inference: use torch.no_grad()"
+            )
         return op(*args)
 
     return call

@@ -69,7 +69,9 @@ def test_formats(device, settings, rows):
 @pytest.mark.parametrize("settings", FORMATS)
 def test_few_tokens(device, settings, tokens):
     """Up to four tokens take kernels of their own; the fifth brings the smallest blocks of the others."""
-    call = experts_call(device, tokens, experts=70, top_k=4, hidden=320, width=96, shared_experts=1, **settings)
+    call = experts_call(
+        device, tokens, experts=70, top_k=4, hidden=320, width=96, shared_experts=1, **settings
+    )
     call["ids"][0, 1], call["ids"][-1, 2] = call["ids"][0, 0], -1
     check_experts(call)
 
@@ -120,6 +122,7 @@ def test_full_size_experts(hopper, hidden, width, settings, tokens):
         case(17, experts=6, top_k=32, index=torch.int64, weights=BF16),
         case(33, experts=72, top_k=6, dtype=FP16, weights=FP16),
         case(5, experts=3, global_experts=8, shared_experts=1, scales="channel", sanitize=True),
+        case(3, experts=3, global_experts=8, shared_experts=1, scales="channel", sanitize=True),
         case(257, experts=3, global_experts=8, shared_experts=2, scales="block", index=torch.int64),
         case(2049, shared_experts=1, scales="tensor", static="input+hidden"),
         case(9000, experts=24, global_experts=192, top_k=8),
@@ -284,15 +287,6 @@ def test_ranks_add_up_to_the_whole(device):
         assert parts[-1][0].any() == (rank == 1)
     parts, (exact, slack) = torch.stack(parts), exact_experts(call)
     assert_rounded(parts.sum(0), exact, slack + 2**-8 * parts.abs().sum(0))  # each rank rounds its own sum
-
-
-@pytest.mark.parametrize("tokens", [1, 4, 5])
-@pytest.mark.parametrize("settings", FORMATS)
-def test_few_tokens(device, settings, tokens):
-    """Up to four tokens take kernels of their own; the fifth brings the smallest blocks of the others."""
-    call = experts_call(device, tokens, experts=70, top_k=4, hidden=320, width=96, shared_experts=1, **settings)
-    call["ids"][0, 1], call["ids"][-1, 2] = call["ids"][0, 0], -1
-    check_experts(call)
 
 
 @pytest.mark.parametrize("rows", [4, 48, 300])
