@@ -60,6 +60,7 @@ def read_shape(path: Path) -> Shape:
         hidden=config.hidden_size,
         width=config.moe.width,
         shared_experts=config.moe.shared_experts,
+        scoring=config.moe.scoring,
     )
 
 

@@ -1,6 +1,6 @@
 """Hopper kernels for the layers of Hy3- and ERNIE-style mixture-of-experts models."""
 
-from hycore.checkpoint import from_config, load
+from hycore.checkpoint import from_config, load, load_draft, reload
 from hycore.generation import generate
 from hycore.ops.combine import combine
 from hycore.ops.dispatch import dispatch
@@ -19,6 +19,8 @@ __all__ = [
     "grouped_topk",
     "grouped_topk_dispatch",
     "load",
+    "load_draft",
+    "reload",
     "rope_norm",
     "rope_norm_store",
     "rope_table",

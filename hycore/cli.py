@@ -2,6 +2,7 @@
 
 import platform
 import sys
+import time
 from typing import Annotated
 
 import torch
@@ -10,10 +11,16 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+import hycore
 from hycore.bench.command import bench
 from hycore.demo import MAX_LOGIT_ERROR, MIN_MATCHING, run
+from hycore.generation.decoding import MAX_DRAFTS
+from hycore.generation.text import Prompt
+from hycore.models.config import DTYPES
 from hycore.models.placement import choose_device
 from hycore.ops.library import native, runs_kernels
+
+CHECKPOINTS = "By default the checkpoint's."
 
 app = typer.Typer(
     help="Hopper kernels for Hy3- and ERNIE-style mixture-of-experts models.",
@@ -68,6 +75,52 @@ def demo(
     )
     if not report.agrees:
         raise typer.Exit(1)
+
+
+@app.command()
+def generate(
+    model: Annotated[str, typer.Argument(help="A checkpoint's folder or hub id.")],
+    prompt: Annotated[str, typer.Argument(help="The user's message, if there is a chat template.")],
+    raw: Annotated[
+        bool, typer.Option("--raw", help="Continue the prompt without the chat template.")
+    ] = False,
+    max_new_tokens: Annotated[int, typer.Option(min=1)] = 256,
+    temperature: Annotated[float | None, typer.Option(min=0, help=f"0 is greedy. {CHECKPOINTS}")] = None,
+    top_k: Annotated[int | None, typer.Option(min=0, help=f"0 sets no limit. {CHECKPOINTS}")] = None,
+    top_p: Annotated[float | None, typer.Option(min=0, max=1, help=CHECKPOINTS)] = None,
+    seed: Annotated[int | None, typer.Option(min=0, help="Makes sampling repeatable.")] = None,
+    stop_token_id: Annotated[list[int] | None, typer.Option(help=f"May be repeated. {CHECKPOINTS}")] = None,
+    draft_tokens: Annotated[int, typer.Option(min=0, max=MAX_DRAFTS, help="MTP drafts in each step.")] = 0,
+    mtp_layer: Annotated[int, typer.Option(min=0, help="Which MTP layer drafts.")] = 0,
+    mtp_variant: Annotated[str, typer.Option(help="authors, sglang, vllm or pretraining.")] = "authors",
+    fp8_cache: Annotated[bool, typer.Option("--fp8-cache", help="Keep keys and values in FP8.")] = False,
+    fp8_query: Annotated[bool, typer.Option("--fp8-query", help="Round the queries to FP8 too.")] = False,
+    adapter: Annotated[str | None, typer.Option(help="A PEFT LoRA adapter to merge.")] = None,
+    device: Annotated[str | None, typer.Option(help="By default the GPU, if there is one.")] = None,
+    dtype: Annotated[str | None, typer.Option(help=f"{', '.join(DTYPES)}. {CHECKPOINTS}")] = None,
+) -> None:
+    """Answer a prompt. The text streams to standard output, and the figures go to standard error."""
+    if dtype is not None and dtype not in DTYPES:
+        raise ValueError(f"dtype must be one of {', '.join(DTYPES)}, got {dtype!r}")
+    loaded = hycore.load(model, device, DTYPES[dtype] if dtype else None, adapter)
+    if loaded.tokenizer is None:
+        raise ValueError(f"{model} has no tokenizer, so it can only be given token ids, from Python")
+    if draft_tokens:
+        hycore.load_draft(loaded, mtp_layer, mtp_variant)
+    chat = loaded.tokenizer.chat_template and not raw
+    request: Prompt = [{"role": "user", "content": prompt}] if chat else prompt
+    start = time.perf_counter()
+    (output,) = hycore.generate(
+        loaded, [request], max_new_tokens, temperature, draft_tokens, top_k=top_k, top_p=top_p, seed=seed,
+        stop_token_ids=stop_token_id, fp8_cache=fp8_cache or fp8_query, fp8_query=fp8_query,
+        on_text=lambda _, piece: print(piece, end="", flush=True),
+    )  # fmt: skip
+    seconds, count = time.perf_counter() - start, len(output.token_ids)
+    print()
+    facts = [f"{count} tokens ({output.finish_reason}), {count / seconds:,.1f} tokens/s with prefill"]
+    for i, (accepted, checked) in enumerate(zip(output.drafts_accepted, output.drafts_checked, strict=True)):
+        facts.append(f"draft {i + 1}: {accepted} of {checked} accepted")
+    print("; ".join(facts), file=sys.stderr)
 
 
 app.command()(bench)

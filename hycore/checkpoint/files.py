@@ -1,6 +1,7 @@
 """The files of a checkpoint in Hugging Face's layout."""
 
 import json
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 CONFIG = "config.json"
+GENERATION_CONFIG = "generation_config.json"
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 TOKENIZER_FILES = "tokenizer.json", "tokenizer_config.json"
@@ -47,23 +49,39 @@ def read_object(path: Path) -> dict[str, Any]:
     return value
 
 
+def read_generation_config(folder: Path) -> dict[str, Any]:
+    return read_object(folder / GENERATION_CONFIG) if (folder / GENERATION_CONFIG).is_file() else {}
+
+
 def list_shards(folder: Path) -> list[Path]:
-    # Saving one file over a sharded checkpoint can leave the index behind, so the file comes first.
-    if (folder / WEIGHTS).is_file():
-        return [folder / WEIGHTS]
-    index = folder / INDEX
-    if not index.is_file():
-        raise FileNotFoundError(f"{folder} has neither {WEIGHTS} nor {INDEX}")
-    weight_map = read_object(index).get("weight_map")
-    if not isinstance(weight_map, dict):
-        raise ValueError(f"{index} has no weight_map")
-    names = sorted(set(map(str, weight_map.values())))
+    names = sorted(set(_weight_map(folder).values())) or [WEIGHTS]
     for name in names:
         if Path(name).name != name:
-            raise ValueError(f"{index} may only list files of its own folder, got {name}")
+            raise ValueError(f"{folder / INDEX} may only list files of its own folder, got {name}")
         if not (folder / name).is_file():
             raise FileNotFoundError(f"{folder} lacks {name}, which {INDEX} lists")
     return [folder / name for name in names]
+
+
+def expected_file(folder: Path, tensor: str) -> Path:
+    """The file that should hold a tensor, or that should say where it is."""
+    weight_map = _weight_map(folder)
+    return folder / (weight_map.get(tensor, INDEX) if weight_map else WEIGHTS)
+
+
+def _weight_map(folder: Path) -> dict[str, str]:
+    """Each tensor's file, or nothing if the checkpoint is one file."""
+    index, single = folder / INDEX, (folder / WEIGHTS).is_file()
+    if not index.is_file():
+        if not single:
+            raise FileNotFoundError(f"{folder} has neither {WEIGHTS} nor {INDEX}: only safetensors are read")
+        return {}
+    weight_map = read_object(index).get("weight_map")
+    if not isinstance(weight_map, dict) or not weight_map:
+        raise ValueError(f"{index} has no weight_map")
+    if single and WEIGHTS not in weight_map.values():  # saving one file over shards leaves their index behind
+        return {}
+    return {tensor: str(name) for tensor, name in weight_map.items()}
 
 
 @contextmanager
@@ -80,4 +98,10 @@ def read_tokenizer(folder: Path) -> "PreTrainedTokenizerBase | None":
         return None
     from transformers import AutoTokenizer  # takes seconds, which users of the operators should not pay
 
-    return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    try:
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    except (ValueError, ImportError) as error:  # such as one that needs the checkpoint's own code
+        warnings.warn(
+            f"the tokenizer in {folder} did not load, so prompts must be ids: {error}", stacklevel=3
+        )
+        return None

@@ -1,89 +1,83 @@
-"""Where each tensor of a published checkpoint belongs in the model."""
+"""What each family calls its tensors, and the other spellings that are in use."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Container
 from typing import NamedTuple
 
-from torch import Tensor
+from hycore.models import Config
 
-from hycore.layers import Attention, MoE
-from hycore.models import Config, Model
-from hycore.models.decoder import DecoderLayer
-
+EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
 
 
-class Target(NamedTuple):
-    view: Tensor
-    """The part of a parameter that takes the tensor's elements, in their order."""
-    shape: tuple[int, ...]
-    """The tensor's shape in the file."""
+class MoENames(NamedTuple):
+    router: str
+    bias: str
+    shared: str
 
 
-Targets = Iterator[tuple[str, Target]]
+class DraftNames(NamedTuple):
+    embedding_norm: str
+    hidden_norm: str
+    projection: str
+    layer: str
 
 
-def targets(model: Model) -> dict[str, Target]:
-    """Every tensor that the model needs, by its name in the files."""
-    found = {
-        "model.embed_tokens.weight": _whole(model.embedding.weight),
-        "model.norm.weight": _whole(model.norm.weight),
-    }
-    if model.head is not None:
-        found[HEAD] = _whole(model.head.weight)
-    for i, layer in enumerate(model.layers):
-        assert isinstance(layer, DecoderLayer)
-        found.update((_layer_prefix(i) + name, target) for name, target in _layer(layer))
-    return found
+HY3 = MoENames("mlp.router.gate.weight", "mlp.expert_bias", "mlp.shared_mlp")
+ERNIE = MoENames("mlp.gate.weight", "mlp.moe_statics.e_score_correction_bias", "mlp.shared_experts")
+
+_ROUTER = re.compile(r"mlp\.gate\.weight$")
+_BIAS = re.compile(r"mlp\.(gate\.moe_statics\.)?e_score_correction_bias$")
+_SHARED = re.compile(r"mlp\.shared_experts(?=\.)")
+_ATTENTION_SCALE = re.compile(
+    r"(?<=self_attn\.)(?:attn\.|(?:[qkv]|qkv)_proj\.)?(q|k|v|kv)(?:_cache\.|\.|_)scale$"
+)
+_ERNIE_DRAFT = re.compile(r"model\.mtp_(?:emb_norm|hidden_norm|linear_proj|block)\.(\d+)\.")
+_LAYER = re.compile(r"model\.layers\.(\d+)\.")
 
 
-def is_unused(name: str, config: Config) -> bool:
-    """Whether a tensor belongs in such a checkpoint although the model does not need it."""
-    mtp_prefixes = tuple(_layer_prefix(config.layers + i) for i in range(config.mtp_layers))
-    return name.startswith(mtp_prefixes) or (config.tied_head and name == HEAD)
+def moe_names(config: Config) -> MoENames:
+    return HY3 if config.is_hy3 else ERNIE
 
 
-def _layer_prefix(index: int) -> str:
-    return f"model.layers.{index}."
+def layer_name(index: int) -> str:
+    return f"model.layers.{index}"
 
 
-def _whole(view: Tensor) -> Target:
-    return Target(view, tuple(view.shape))
+def draft_names(config: Config, index: int) -> DraftNames:
+    if config.is_hy3:
+        layer = layer_name(config.layers + index)
+        return DraftNames(f"{layer}.enorm", f"{layer}.hnorm", f"{layer}.eh_proj", layer)
+    return DraftNames(
+        *(f"model.mtp_{part}.{index}" for part in ("emb_norm", "hidden_norm", "linear_proj", "block"))
+    )
 
 
-def _layer(layer: DecoderLayer) -> Targets:
-    yield "input_layernorm.weight", _whole(layer.attention_norm.weight)
-    yield from _attention(layer.attention)
-    yield "post_attention_layernorm.weight", _whole(layer.mlp_norm.weight)
-    if isinstance(layer.mlp, MoE):
-        yield from _moe(layer.mlp)
-    else:
-        yield from _mlp("mlp", layer.mlp.gate_up.weight[None], layer.mlp.down.weight[None])
+def draft_index(name: str, config: Config, present: Container[str]) -> int | None:
+    """Which MTP layer a tensor belongs to, or None if to the trunk.
+
+    A Hy3 layer past the trunk counts only if it is announced or has the projection. Otherwise a config with
+    too few layers would go unnoticed.
+    """
+    if not (match := (_LAYER if config.is_hy3 else _ERNIE_DRAFT).match(name)):
+        return None
+    if not config.is_hy3:
+        return int(match[1])
+    index = int(match[1]) - config.layers
+    if index >= 0 and (
+        index < config.mtp_layers or f"{draft_names(config, index).projection}.weight" in present
+    ):
+        return index
+    return None
 
 
-def _attention(attention: Attention) -> Targets:
-    rows = [heads * attention.head_dim for heads in (attention.heads, attention.kv_heads, attention.kv_heads)]
-    for letter, view in zip("qkv", attention.qkv.weight.split(rows), strict=True):
-        yield f"self_attn.{letter}_proj.weight", _whole(view)
-    yield "self_attn.o_proj.weight", _whole(attention.out.weight)
-    for letter, gain in ("q", attention.q_gain), ("k", attention.k_gain):
-        if gain is not None:
-            yield f"self_attn.{letter}_norm.weight", _whole(gain)
-
-
-def _moe(moe: MoE) -> Targets:
-    yield "mlp.router.gate.weight", _whole(moe.router.weight)
-    yield "mlp.expert_bias", _whole(moe.router.bias)
-    routed = moe.routed_experts
-    for e in range(routed):
-        yield from _mlp(f"mlp.experts.{e}", moe.gate_up[e : e + 1], moe.down[e : e + 1])
-    if moe.shared_experts:
-        yield from _mlp("mlp.shared_mlp", moe.gate_up[routed:], moe.down[routed:])
-
-
-def _mlp(prefix: str, gate_up: Tensor, down: Tensor) -> Targets:
-    """One MLP of the files, whose channels are dealt out to the experts [n, 2 I, K] and [n, K, I]."""
-    experts, hidden_size, width = down.shape
-    gate, up = gate_up.chunk(2, 1)
-    yield f"{prefix}.gate_proj.weight", Target(gate, (experts * width, hidden_size))
-    yield f"{prefix}.up_proj.weight", Target(up, (experts * width, hidden_size))
-    yield f"{prefix}.down_proj.weight", Target(down.transpose(0, 1), (hidden_size, experts * width))
+def published(name: str, config: Config) -> str:
+    """The published spelling of a name from transformers' second layout, or from another FP8 exporter."""
+    family = moe_names(config)
+    name = _SHARED.sub(family.shared, _BIAS.sub(family.bias, _ROUTER.sub(family.router, name)))
+    # In spite of its name, `weight_scale_inv` multiplies the stored values too.
+    return (
+        _ATTENTION_SCALE.sub(r"\1_cache.scale", name)
+        .replace("weight_scale_inv", "weight_scale")
+        .replace("_proj.activation_scale", "_proj.input_scale")
+    )

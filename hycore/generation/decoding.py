@@ -1,62 +1,152 @@
 """From prompts to their continuations."""
 
-from collections.abc import Sequence
+import secrets
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+import torch
+
+from hycore.checkpoint import load_draft
 from hycore.generation.batch import Batch
-from hycore.models.decoder import Model, TokenIds
+from hycore.generation.requests import Request, admit, affordable_tokens
+from hycore.generation.sampling import RandomSampler, Sampler, Sampling
+from hycore.generation.text import Prompt, TextStream, decode, encode
+from hycore.layers import CacheFormat
+from hycore.models import Model
+from hycore.ops.library import runs_kernels
+
+MAX_DRAFTS = 4
 
 
 @dataclass(frozen=True)
 class Output:
     token_ids: list[int]
-    """The new tokens, with the end token if one came."""
+    """The new tokens, with the stop token if one came."""
     text: str | None
     """Their text without special tokens, or None if the model has no tokenizer."""
     finish_reason: Literal["stop", "length"]
-    """An end token came, or `max_new_tokens` or the model's context ran out."""
+    """A stop token came, or `max_new_tokens`, the context or the cache ran out."""
+    drafts_checked: list[int]
+    """For each draft position, how often its draft was judged: all the earlier ones of that step had held."""
+    drafts_accepted: list[int]
+
+    @property
+    def acceptance(self) -> list[float | None]:
+        """For each draft position, the share of the judged drafts that held, or None if there were none."""
+        pairs = zip(self.drafts_accepted, self.drafts_checked, strict=True)
+        return [accepted / checked if checked else None for accepted, checked in pairs]
 
 
 def generate(
     model: Model,
-    prompts: Sequence[str | TokenIds],
+    prompts: Sequence[Prompt],
     max_new_tokens: int = 64,
-    temperature: float = 0.0,
+    temperature: float | None = 0.0,
     draft_tokens: int = 0,
+    *,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    seed: int | None = None,
+    stop_token_ids: Collection[int] | None = None,
+    on_text: Callable[[int, str], object] | None = None,
+    fp8_cache: bool = False,
+    fp8_query: bool = False,
+    cache_tokens: int | None = None,
+    prefill_chunk: int = 8192,
+    cuda_graphs: bool = True,
 ) -> list[Output]:
-    """Continue a batch of prompts greedily. Each is a string or a sequence of token ids, of any length."""
-    if temperature != 0:
-        raise ValueError(f"temperature must be 0, as sampling is not supported, got {temperature}")
-    if draft_tokens != 0:
-        raise ValueError(f"draft_tokens must be 0, as speculation is not supported, got {draft_tokens}")
-    if not isinstance(max_new_tokens, int) or max_new_tokens < 0:
-        raise ValueError(f"max_new_tokens must be an integer from 0 up, got {max_new_tokens!r}")
-    if isinstance(prompts, str):
-        raise ValueError("prompts must be a list of prompts, got one string: put it in a list")
-    encoded = [_encode(model, prompt, f"prompts[{i}]") for i, prompt in enumerate(prompts)]
+    """Continue a batch of prompts. Each is a string, a list of chat messages or a sequence of token ids.
 
-    batch = Batch(model, encoded, max_new_tokens)
-    running = batch.requests
-    while running := [request for request in running if len(request.tokens) <= request.capacity]:
-        for request, token in zip(running, batch.advance(running).argmax(-1).tolist(), strict=True):
-            request.tokens.append(token)
-        running = [request for request in running if request.tokens[-1] not in model.config.eos_token_ids]
-    return [
-        _output(model, r.tokens[len(prompt) :]) for r, prompt in zip(batch.requests, encoded, strict=True)
-    ]
+    Args:
+        temperature, top_k, top_p, stop_token_ids: None follows the checkpoint's generation config.
+            A temperature of 0 is greedy, and a `top_k` of 0 sets no limit.
+        draft_tokens: how many tokens the MTP head drafts in each step, up to 4. It is loaded if need be.
+        seed: makes sampling repeatable, for the same arguments on the same kind of device.
+        on_text: is called with a prompt's index and each new piece of its text.
+        fp8_cache, fp8_query: keep keys and values in FP8, and round the queries to it too.
+        cache_tokens: the most tokens to cache at once; by default what the free memory allows. Prompts that
+            do not fit together run one batch after another.
+        prefill_chunk: the most prompt tokens in one forward pass.
+        cuda_graphs: replay decode steps from a graph, where the kernels run.
+    """
+    defaults = model.defaults
+    sampling = Sampling(
+        defaults.temperature if temperature is None else temperature,
+        defaults.top_k if top_k is None else top_k,
+        defaults.top_p if top_p is None else top_p,
+    )
+    cache_format = CacheFormat(fp8_cache, fp8_query)
+    seed = secrets.randbits(63) if seed is None else seed
+    _check_integer("seed", seed, 0, 2**64 - 1)
+    _check_integer("max_new_tokens", max_new_tokens, 0)
+    _check_integer("draft_tokens", draft_tokens, 0, MAX_DRAFTS)
+    _check_integer("prefill_chunk", prefill_chunk, 1)
+    stops = _stop_tokens(model, stop_token_ids)
+    if on_text is not None and model.tokenizer is None:
+        raise ValueError("on_text needs a tokenizer, but the model came without one")
+    encoded = encode(model, prompts)
+    if draft_tokens and model.draft is None:
+        try:
+            load_draft(model)
+        except ValueError as error:
+            raise ValueError(f"draft_tokens needs an MTP head, but {error}") from None
+    if cache_tokens is None:
+        cache_tokens = affordable_tokens(model, cache_format, draft_tokens)
+    _check_integer("cache_tokens", cache_tokens, 0)
+
+    batches = admit(encoded, max_new_tokens, draft_tokens, model.config.max_positions, cache_tokens)
+    generator = torch.Generator(model.device).manual_seed(seed)
+    streams = [TextStream(model.tokenizer) for _ in encoded] if model.tokenizer is not None else []
+
+    def run(requests: list[Request]) -> None:
+        shape = len(requests), draft_tokens, model.config.vocab_size
+        sampler = Sampler() if sampling.greedy else RandomSampler(sampling, *shape, generator)
+        batch = Batch(model, requests, sampler, stops, cache_format)
+        reports = batch.run(prefill_chunk, cuda_graphs and runs_kernels(model.device))
+        for request, ended in _follow(reports, requests, stops):
+            if on_text and (piece := streams[request.index].next_piece(request.new_tokens, ended)):
+                on_text(request.index, piece)
+
+    for requests in batches if max_new_tokens else ():
+        run(requests)
+    return [_output(model, request, stops) for requests in batches for request in requests]
 
 
-def _encode(model: Model, prompt: str | TokenIds, name: str) -> list[int]:
-    if not isinstance(prompt, str):
-        return model.checked_ids(prompt, name)
-    if model.tokenizer is None:
-        raise ValueError(f"{name} is a string, but the model came without a tokenizer: pass token ids")
-    return model.checked_ids(model.tokenizer.encode(prompt), name)
+def _follow(
+    reports: Iterator[list[list[int]]], requests: list[Request], stops: frozenset[int]
+) -> Iterator[tuple[Request, bool]]:
+    """Record the reports until all requests have ended. Yields each that grew, and whether it has ended."""
+    running = len(requests)
+    while running:
+        for request, (*padded, accepted) in zip(requests, next(reports), strict=True):
+            if tokens := [token for token in padded if token >= 0]:
+                request.record(tokens, accepted)
+                ended = request.is_full or tokens[-1] in stops
+                running -= ended
+                yield request, ended
 
 
-def _output(model: Model, token_ids: list[int]) -> Output:
-    tokenizer = model.tokenizer
-    text = None if tokenizer is None else str(tokenizer.decode(token_ids, skip_special_tokens=True))
-    stopped = bool(token_ids) and token_ids[-1] in model.config.eos_token_ids
-    return Output(token_ids, text, "stop" if stopped else "length")
+def _check_integer(name: str, value: object, least: int, most: int | None = None) -> None:
+    if not isinstance(value, int) or value < least or (most is not None and value > most):
+        raise ValueError(
+            f"{name} must be an integer from {least} {f'to {most}' if most else 'up'}, got {value!r}"
+        )
+
+
+def _stop_tokens(model: Model, given: Collection[int] | None) -> frozenset[int]:
+    vocabulary = range(model.config.vocab_size)
+    if given is None:  # a config that was cut down may name a token that can never come
+        return frozenset(token for token in model.defaults.stop_token_ids if token in vocabulary)
+    if not isinstance(given, Collection) or not all(isinstance(x, int) and x in vocabulary for x in given):
+        raise ValueError(f"stop_token_ids must be a list of ids below {len(vocabulary)}, got {given!r}")
+    return frozenset(given)
+
+
+def _output(model: Model, request: Request, stops: frozenset[int]) -> Output:
+    token_ids = request.new_tokens
+    text = None if model.tokenizer is None else decode(model.tokenizer, token_ids)
+    stopped = bool(token_ids) and token_ids[-1] in stops
+    return Output(
+        token_ids, text, "stop" if stopped else "length", request.drafts_checked, request.drafts_accepted
+    )

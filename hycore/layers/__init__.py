@@ -3,22 +3,28 @@
 Weights are made on torch's default device and are not initialised: a checkpoint or a seed fills them.
 """
 
-from hycore.layers.attention import Attention, KVCache, RopeTable
+from hycore.layers.attention import Attention, CacheFormat, KVCache
 from hycore.layers.dense import MLP, Embedding, Linear, RMSNorm, fp32_logits
+from hycore.layers.fp8 import Fp8Format
 from hycore.layers.moe import MoE, Router
+from hycore.layers.rope import Rope, RopeTable, Yarn
 from hycore.layers.step import Span, Step
 
 __all__ = [
     "MLP",
     "Attention",
+    "CacheFormat",
     "Embedding",
+    "Fp8Format",
     "KVCache",
     "Linear",
     "MoE",
     "RMSNorm",
+    "Rope",
     "RopeTable",
     "Router",
     "Span",
     "Step",
+    "Yarn",
     "fp32_logits",
 ]

@@ -1,15 +1,30 @@
 """Grouped-query attention with RoPE and a paged cache."""
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from hycore.layers.dense import Linear
-from hycore.layers.paged_attention import paged_attention
+from hycore.layers.paged_attention import MAX_NEW_TOKENS, paged_attention
+from hycore.layers.prefill_attention import prefill_attention
 from hycore.layers.step import PAGE_SIZE, Step
-from hycore.layers.weights import ExactBuffers, empty_weight
-from hycore.ops.rope_norm_store import rope_norm_store, rope_table
+from hycore.layers.weights import ExactBuffers, empty_buffer, empty_weight
+from hycore.ops.rope_norm_store import rope_norm_store
+from hycore.reference.numerics import FP8
+
+
+@dataclass(frozen=True)
+class CacheFormat:
+    fp8: bool = False
+    """Keys and values are stored in FP8, by the layer's scales."""
+    fp8_query: bool = False
+    """Queries are rounded to FP8 too, with a scale for each token and head."""
+
+    def __post_init__(self) -> None:
+        if self.fp8_query and not self.fp8:
+            raise ValueError("fp8_query needs fp8_cache")
 
 
 class KVCache(NamedTuple):
@@ -17,18 +32,10 @@ class KVCache(NamedTuple):
 
     k: Tensor
     v: Tensor
+    format: CacheFormat
 
 
-class RopeTable(ExactBuffers):
-    """Holds the one table that all layers share, in FP32 whatever the model is cast to."""
-
-    def __init__(self, max_positions: int, head_dim: int, theta: float) -> None:
-        super().__init__()
-        table = rope_table(max_positions, head_dim, theta, torch.get_default_device())
-        self.table = nn.Buffer(table, persistent=False)
-
-
-class Attention(nn.Module):
+class Attention(ExactBuffers):
     """`qkv` holds the rows of Q, then K, then V."""
 
     def __init__(
@@ -39,22 +46,29 @@ class Attention(nn.Module):
         head_dim: int,
         qk_norm: bool,
         eps: float,
+        interleaved: bool,
         dtype: torch.dtype,
     ) -> None:
         super().__init__()
-        self.heads, self.kv_heads, self.head_dim, self.eps = heads, kv_heads, head_dim, eps
+        self.heads, self.kv_heads, self.head_dim = heads, kv_heads, head_dim
+        self.eps, self.interleaved = eps, interleaved
         self.qkv = Linear(hidden_size, (heads + 2 * kv_heads) * head_dim, dtype)
         self.out = Linear(heads * head_dim, hidden_size, dtype)
         self.q_gain = empty_weight(head_dim, dtype=dtype) if qk_norm else None
         self.k_gain = empty_weight(head_dim, dtype=dtype) if qk_norm else None
+        self.k_scale, self.v_scale = empty_buffer(kv_heads), empty_buffer(kv_heads)
 
-    def new_cache(self, pages: int) -> KVCache:
-        shape = pages, PAGE_SIZE, self.kv_heads, self.head_dim
-        return KVCache(self.qkv.weight.new_empty(shape), self.qkv.weight.new_empty(shape))
+    def new_cache(self, pages: int, dtype: torch.dtype, cache_format: CacheFormat) -> KVCache:
+        shape = 2, pages, PAGE_SIZE, self.kv_heads, self.head_dim
+        k, v = self.k_scale.new_zeros(shape, dtype=FP8 if cache_format.fp8 else dtype)
+        return KVCache(k, v, cache_format)
 
     def forward(self, x: Tensor, step: Step, cache: KVCache, table: Tensor) -> Tensor:
-        q, _ = rope_norm_store(
-            self.qkv(x), step.positions, step.slots, table, *cache, self.q_gain, self.k_gain, self.eps
-        )
-        y = paged_attention(q, *cache, step.page_table, step.seq_lens, step.query_offsets, step.max_query_len)
-        return self.out(y.flatten(1))
+        k_scale, v_scale = (self.k_scale, self.v_scale) if cache.format.fp8 else (None, None)
+        q, q_scale = rope_norm_store(
+            self.qkv(x), step.positions, step.slots, table, cache.k, cache.v, self.q_gain, self.k_gain,
+            self.eps, interleaved=self.interleaved, k_scale=k_scale, v_scale=v_scale,
+            quantize_q=cache.format.fp8_query,
+        )  # fmt: skip
+        attend = paged_attention if step.max_query_len <= MAX_NEW_TOKENS else prefill_attention
+        return self.out(attend(q, cache.k, cache.v, step, x.dtype, q_scale, k_scale, v_scale).flatten(1))

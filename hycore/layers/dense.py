@@ -4,7 +4,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import embedding, linear, rms_norm, silu
 
-from hycore.layers.weights import empty_weight
+from hycore.layers.fp8 import Fp8Format, blocks, fp8_linear
+from hycore.layers.weights import ExactBuffers, empty_buffer, empty_weight
+from hycore.reference.numerics import FP8
 
 WIDENED_ROWS = 2048  # how much of the head exists in FP32 at a time, where a product cannot widen its result
 
@@ -18,13 +20,28 @@ class Embedding(nn.Module):
         return embedding(token_ids, self.weight)
 
 
-class Linear(nn.Module):
+class Linear(ExactBuffers):
     def __init__(self, inputs: int, outputs: int, dtype: torch.dtype) -> None:
         super().__init__()
-        self.weight = empty_weight(outputs, inputs, dtype=dtype)
+        self.weight: Tensor = empty_weight(outputs, inputs, dtype=dtype)
+        self.fp8: Fp8Format | None = None
+        self.scale: Tensor | None = None
+        self.input_scale: Tensor | None = None
+
+    def use_fp8(self, fp8: Fp8Format) -> None:
+        """Replace the weight with an empty one in FP8, and its scales as `fp8_linear` takes them."""
+        outputs, inputs = self.weight.shape
+        with self.weight.device:
+            del self.weight, self.scale, self.input_scale
+            self.weight = empty_buffer(outputs, inputs, dtype=FP8)
+            self.scale = empty_buffer(blocks(inputs) if fp8.scaling == "block" else 1, outputs)
+            self.input_scale = empty_buffer(1) if fp8.static else None
+        self.fp8 = fp8
 
     def forward(self, x: Tensor) -> Tensor:
-        return linear(x, self.weight)
+        if self.scale is None:
+            return linear(x, self.weight)
+        return fp8_linear(x, self.weight, self.scale, self.input_scale)
 
 
 class RMSNorm(nn.Module):

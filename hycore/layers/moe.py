@@ -1,29 +1,52 @@
 """The mixture-of-experts layer."""
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from hycore.layers.weights import ExactBuffers, empty_weight
+from hycore.layers.dense import MLP
+from hycore.layers.fp8 import Fp8Format, blocks
+from hycore.layers.weights import ExactBuffers, empty_buffer, empty_weight
 from hycore.ops.fused_experts import fused_experts
 from hycore.ops.route import route
+from hycore.reference.numerics import FP8
+from hycore.reference.route import Scoring
 
 
 class Router(ExactBuffers):
-    """Chooses each token's experts. The bias stays FP32: neighbouring values would tie in 16 bits."""
+    """Chooses each token's experts. The bias stays FP32: neighbouring values would tie in 16 bits.
+
+    With no `dtype`, so does the weight.
+    """
 
     def __init__(
-        self, hidden_size: int, experts: int, top_k: int, renormalize: bool, scale: float, dtype: torch.dtype
+        self,
+        hidden_size: int,
+        experts: int,
+        top_k: int,
+        scoring: Scoring,
+        renormalize: bool,
+        scale: float,
+        dtype: torch.dtype | None,
     ) -> None:
         super().__init__()
-        self.weight = empty_weight(experts, hidden_size, dtype=dtype)
-        self.bias = nn.Buffer(torch.empty(experts, dtype=torch.float32))
-        self.top_k, self.renormalize, self.scale = top_k, renormalize, scale
+        shape = experts, hidden_size
+        self.weight = empty_buffer(*shape) if dtype is None else empty_weight(*shape, dtype=dtype)
+        self.bias = empty_buffer(experts)
+        self.top_k, self.scoring, self.renormalize, self.scale = top_k, scoring, renormalize, scale
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        return route(x, self.weight, self.top_k, self.bias, renormalize=self.renormalize, scale=self.scale)
+        return route(
+            x,
+            self.weight,
+            self.top_k,
+            self.bias,
+            scoring=self.scoring,
+            renormalize=self.renormalize,
+            scale=self.scale,
+        )
 
 
-class MoE(nn.Module):
+class MoE(ExactBuffers):
     """Routed experts, followed in the same tensors by the shared ones, so that one call computes both.
 
     SwiGLU acts on each channel alone, so a shared MLP that is `n` times as wide is `n` shared experts.
@@ -35,9 +58,55 @@ class MoE(nn.Module):
         self.routed_experts, hidden_size = router.weight.shape
         self.shared_experts = shared_experts
         experts = self.routed_experts + shared_experts
-        self.gate_up = empty_weight(experts, 2 * width, hidden_size, dtype=dtype)
-        self.down = empty_weight(experts, hidden_size, width, dtype=dtype)
+        self.gate_up: Tensor = empty_weight(experts, 2 * width, hidden_size, dtype=dtype)
+        self.down: Tensor = empty_weight(experts, hidden_size, width, dtype=dtype)
+        self.shared_mlp: MLP | None = None
+        self.fp8: Fp8Format | None = None
+        self.gate_up_scale: Tensor | None = None
+        self.down_scale: Tensor | None = None
+        self.input_scale: Tensor | None = None
+        self.hidden_scale: Tensor | None = None
+
+    def separate_shared(self) -> MLP:
+        """Make the shared experts an MLP of their own, so that they can have another format. All is empty."""
+        _, hidden_size, width = self.down.shape
+        dtype = self.down.dtype
+        with self.down.device:
+            self.shared_mlp = MLP(hidden_size, self.shared_experts * width, dtype)
+            self.gate_up = empty_weight(self.routed_experts, 2 * width, hidden_size, dtype=dtype)
+            self.down = empty_weight(self.routed_experts, hidden_size, width, dtype=dtype)
+        self.shared_experts = 0
+        return self.shared_mlp
+
+    def use_fp8(self, fp8: Fp8Format) -> None:
+        """Replace the experts with empty ones in FP8, and their scales."""
+        experts, hidden_size, width = self.down.shape
+        gate_up_scales, down_scales = {
+            "tensor": ([2], []),
+            "row": ([2 * width], [hidden_size]),
+            "block": ([2 * blocks(width), blocks(hidden_size)], [blocks(hidden_size), blocks(width)]),
+        }[fp8.scaling]
+        with self.down.device:
+            del (
+                self.gate_up,
+                self.down,
+                self.gate_up_scale,
+                self.down_scale,
+                self.input_scale,
+                self.hidden_scale,
+            )
+            self.gate_up = empty_buffer(experts, 2 * width, hidden_size, dtype=FP8)
+            self.down = empty_buffer(experts, hidden_size, width, dtype=FP8)
+            self.gate_up_scale = empty_buffer(experts, *gate_up_scales)
+            self.down_scale = empty_buffer(experts, *down_scales)
+            self.input_scale = empty_buffer(1) if fp8.static else None
+            self.hidden_scale = empty_buffer(experts) if fp8.static else None
+        self.fp8 = fp8
 
     def forward(self, x: Tensor) -> Tensor:
         weights, ids = self.router(x)
-        return fused_experts(x, self.gate_up, self.down, weights, ids, shared_experts=self.shared_experts)
+        y = fused_experts(
+            x, self.gate_up, self.down, weights, ids, self.gate_up_scale, self.down_scale,
+            input_scale=self.input_scale, hidden_scale=self.hidden_scale, shared_experts=self.shared_experts,
+        )  # fmt: skip
+        return y if self.shared_mlp is None else y + self.shared_mlp(x)

@@ -37,6 +37,8 @@ class Step(NamedTuple):
     """[R + 1]: request `r` owns tokens `query_offsets[r]` to `query_offsets[r + 1]`."""
     max_query_len: int
     """The most tokens that one request has in this step."""
+    spans: Sequence[Span] = ()
+    """The same facts on the host. Only prefill needs them, so a decode step can be made on the GPU."""
 
     @classmethod
     def from_spans(cls, spans: Sequence[Span], device: torch.device) -> "Step":
@@ -54,4 +56,5 @@ class Step(NamedTuple):
             seq_lens=tensor([span.stop for span in spans]),
             query_offsets=tensor([0, *accumulate(query_lens)]),
             max_query_len=max(query_lens),
+            spans=spans,
         )

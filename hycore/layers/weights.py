@@ -11,6 +11,10 @@ def empty_weight(*shape: int, dtype: torch.dtype) -> nn.Parameter:
     return nn.Parameter(torch.empty(shape, dtype=dtype), requires_grad=False)
 
 
+def empty_buffer(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    return nn.Buffer(torch.empty(shape, dtype=dtype))
+
+
 class ExactBuffers(nn.Module):
     """A module whose buffers follow it to another device, but keep their dtype when it is cast."""
 

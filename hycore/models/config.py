@@ -1,8 +1,11 @@
 """What a model is, in terms that do not depend on its family."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
+
+from hycore.layers import Fp8Format, Rope
+from hycore.reference.route import Scoring
 
 DTYPES = {
     "bfloat16": torch.bfloat16,
@@ -20,28 +23,47 @@ class MoEConfig:
     top_k: int
     width: int
     shared_experts: int
+    scoring: Scoring
     renormalize: bool
     scale: float
+    fp32_router: bool
 
 
 @dataclass(frozen=True)
 class Config:
+    """Two configs are equal if they describe the same computation, however their weights are stored."""
+
     model_type: str
     vocab_size: int
     hidden_size: int
     layers: int
-    mtp_layers: int
-    """Draft layers that the checkpoint holds after the trunk's."""
     heads: int
     kv_heads: int
     head_dim: int
     qk_norm: bool
     norm_eps: float
-    rope_theta: float
+    rope: Rope
     max_positions: int
     dense_width: int
     moe: MoEConfig | None
     tied_head: bool
-    eos_token_ids: frozenset[int]
-    dtype: torch.dtype
+    mtp_layers: int = field(compare=False)
+    """How many draft layers the config announces. A checkpoint that was saved again may have lost them."""
+    dtype: torch.dtype = field(compare=False)
     """That of the checkpoint. A model may run in another."""
+    fp8: Fp8Format | None = field(compare=False)
+    """What the config announces. In a checkpoint, the tensors say which projections are FP8."""
+
+    @property
+    def is_hy3(self) -> bool:
+        return self.model_type == "hy_v3"
+
+
+@dataclass(frozen=True)
+class GenerationDefaults:
+    """How a checkpoint's authors would have it sampled."""
+
+    stop_token_ids: frozenset[int] = frozenset()
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0

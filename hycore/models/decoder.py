@@ -2,27 +2,28 @@
 
 import operator
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from hycore.layers import (
-    MLP,
     Attention,
+    CacheFormat,
     Embedding,
     KVCache,
     Linear,
-    MoE,
     RMSNorm,
     RopeTable,
-    Router,
     Span,
     Step,
     fp32_logits,
 )
 from hycore.layers.step import pages_for
-from hycore.models.config import Config, MoEConfig
+from hycore.models.config import Config, GenerationDefaults
+from hycore.models.draft import DraftHead
+from hycore.models.layer import DecoderLayer, Hidden
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -30,44 +31,34 @@ if TYPE_CHECKING:
 TokenIds = Sequence[int] | Tensor
 
 
-class DecoderLayer(nn.Module):
-    def __init__(self, config: Config, moe: MoEConfig | None, dtype: torch.dtype) -> None:
-        super().__init__()
-        size, eps = config.hidden_size, config.norm_eps
-        self.attention_norm = RMSNorm(size, eps, dtype)
-        self.attention = Attention(
-            size, config.heads, config.kv_heads, config.head_dim, config.qk_norm, eps, dtype
-        )
-        self.mlp_norm = RMSNorm(size, eps, dtype)
-        self.mlp: MLP | MoE
-        if moe is None:
-            self.mlp = MLP(size, config.dense_width, dtype)
-        else:
-            router = Router(size, moe.experts, moe.top_k, moe.renormalize, moe.scale, dtype)
-            self.mlp = MoE(router, moe.width, moe.shared_experts, dtype)
+class Origin(NamedTuple):
+    """Where the weights came from, so that a draft head can follow them later."""
 
-    def forward(self, x: Tensor, step: Step, cache: KVCache, table: Tensor) -> Tensor:
-        x = x + self.attention(self.attention_norm(x), step, cache, table)
-        return x + self.mlp(self.mlp_norm(x))
+    folder: Path | None = None
+    adapter: Path | None = None
+    seed: int = 0
 
 
 class Model(nn.Module):
-    """A causal language model. `hycore.load` and `hycore.from_config` make one and fill its weights."""
+    """A causal language model. `hycore.load` and `hycore.from_config` make one and fill its tensors."""
 
     def __init__(self, config: Config, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__()
         self.config = config
+        self.origin = Origin()
+        self.defaults = GenerationDefaults()
         self.tokenizer: PreTrainedTokenizerBase | None = None
         moe = config.moe
         with device:
             self.embedding = Embedding(config.vocab_size, config.hidden_size, dtype)
-            self.rope = RopeTable(config.max_positions, config.head_dim, config.rope_theta)
+            self.rope = RopeTable(config.max_positions, config.head_dim, config.rope)
             self.layers = nn.ModuleList(
                 DecoderLayer(config, moe if moe and i in moe.layers else None, dtype)
                 for i in range(config.layers)
             )
             self.norm = RMSNorm(config.hidden_size, config.norm_eps, dtype)
             self.head = None if config.tied_head else Linear(config.hidden_size, config.vocab_size, dtype)
+        self.draft: DraftHead | None = None
 
     @property
     def device(self) -> torch.device:
@@ -77,26 +68,60 @@ class Model(nn.Module):
     def dtype(self) -> torch.dtype:
         return self.embedding.weight.dtype
 
-    def new_cache(self, pages: int) -> list[KVCache]:
-        return [layer.new_cache(pages) for layer in self.layers.modules() if isinstance(layer, Attention)]
+    def new_cache(
+        self, pages: int, cache_format: CacheFormat, part: nn.Module | None = None
+    ) -> list[KVCache]:
+        """Zeroed pages for each layer of the trunk, or of another `part`: the draft head."""
+        layers = (x for x in (part or self.layers).modules() if isinstance(x, Attention))
+        return [layer.new_cache(pages, self.dtype, cache_format) for layer in layers]
 
-    def forward(self, token_ids: Tensor, step: Step, cache: Sequence[KVCache]) -> Tensor:
-        """Add a step's tokens to the cache, and return their hidden states after the last norm."""
-        x = self.embedding(token_ids)
+    def forward(self, inputs: Tensor, step: Step, cache: Sequence[KVCache]) -> Hidden:
+        """Add a step's tokens to the cache. `inputs` are their ids [T], or their embeddings [T, hidden]."""
+        x = inputs if inputs.is_floating_point() else self.embedding(inputs)
         for layer, layer_cache in zip(self.layers, cache, strict=True):
             x = layer(x, step, layer_cache, self.rope.table)
-        return self.norm(x)
+        return Hidden(self.norm(x), x)
+
+    def draft_forward(self, next_ids: Tensor, hidden: Hidden, step: Step, cache: Sequence[KVCache]) -> Hidden:
+        """From each position's hidden state and the next token, the state that predicts the one after."""
+        if self.draft is None:
+            raise ValueError("the model has no draft head: call hycore.load_draft first")
+        return self.draft(self.embedding(next_ids), hidden, step, cache[0], self.rope.table, self.norm)
 
     def unembed(self, hidden: Tensor) -> Tensor:
-        """FP32 logits [T, vocab] of hidden states."""
+        """FP32 logits [T, vocab] of normed hidden states."""
         return fp32_logits(hidden, (self.head or self.embedding).weight)
 
-    def logits(self, token_ids: TokenIds) -> Tensor:
-        """FP32 [len, vocab]: after each token of one sequence, the logits of the next."""
-        ids = self.checked_ids(token_ids, "token_ids")
-        pages = pages_for(len(ids))
-        step = Step.from_spans([Span(range(pages), 0, len(ids))], self.device)
-        return self.unembed(self(torch.tensor(ids, device=self.device), step, self.new_cache(pages)))
+    def logits(
+        self,
+        token_ids: TokenIds | None = None,
+        *,
+        inputs_embeds: Tensor | None = None,
+        fp8_cache: bool = False,
+        fp8_query: bool = False,
+    ) -> Tensor:
+        """FP32 [len, vocab]: after each token of one sequence, the logits of the next.
+
+        The sequence is given as ids, or as `inputs_embeds` [len, hidden].
+        """
+        if token_ids is not None and inputs_embeds is None:
+            inputs = torch.tensor(self.checked_ids(token_ids, "token_ids"), device=self.device)
+        elif token_ids is None and inputs_embeds is not None:
+            inputs = self._checked_embeds(inputs_embeds)
+        else:
+            raise ValueError("give either token_ids or inputs_embeds")
+        cache = self.new_cache(pages_for(len(inputs)), CacheFormat(fp8_cache, fp8_query))
+        return self.unembed(self(inputs, self._whole_step(len(inputs)), cache).normed)
+
+    def draft_logits(self, token_ids: TokenIds) -> Tensor:
+        """FP32 [len - 1, vocab]: row `i` is the draft head's guess at token `i + 2`, from those before it."""
+        ids = torch.tensor(self.checked_ids(token_ids, "token_ids"), device=self.device)
+        if len(ids) < 2:
+            raise ValueError("token_ids must have at least 2 tokens for a draft")
+        step, pages = self._whole_step(len(ids) - 1), pages_for(len(ids))
+        hidden = self(ids[:-1], step, self.new_cache(pages, CacheFormat()))
+        drafted = self.draft_forward(ids[1:], hidden, step, self.new_cache(pages, CacheFormat(), self.draft))
+        return self.unembed(drafted.normed)
 
     def checked_ids(self, token_ids: TokenIds, name: str) -> list[int]:
         """One sequence as a list. It is checked on the host, since a bad index would disable the GPU."""
@@ -114,3 +139,15 @@ class Model(nn.Module):
             if not 0 <= token < vocab_size:
                 raise ValueError(f"{name} holds the id {token}, outside the vocabulary of {vocab_size}")
         return ids
+
+    def _checked_embeds(self, embeds: Tensor) -> Tensor:
+        size, context = self.config.hidden_size, self.config.max_positions
+        if not (embeds.is_floating_point() and embeds.shape[1:] == (size,) and 0 < len(embeds) <= context):
+            raise ValueError(
+                f"inputs_embeds must be floats of shape [1 to {context}, {size}], "
+                f"got {embeds.dtype} {list(embeds.shape)}"
+            )
+        return embeds.detach().to(self.device, self.dtype).contiguous()
+
+    def _whole_step(self, tokens: int) -> Step:
+        return Step.from_spans([Span(range(pages_for(tokens)), 0, tokens)], self.device)

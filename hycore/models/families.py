@@ -3,51 +3,64 @@
 from collections.abc import Mapping
 from typing import Any
 
-from hycore.models.config import DTYPES, Config, MoEConfig
+from hycore.models.config import DTYPES, Config, GenerationDefaults, MoEConfig
+from hycore.models.sections import parse_quantization, parse_rope
 from hycore.models.settings import Settings
+
+MODEL_TYPES = "hy_v3", "ernie4_5", "ernie4_5_moe"
+MAX_EXPERTS, MAX_PICKS = 1024, 32  # the operators' limits
 
 
 def parse_config(values: Mapping[str, Any]) -> Config:
     settings = Settings(values)
     if "model_type" not in settings:
         raise ValueError("the config has no model_type")
-    parse = FAMILIES[settings.supported("model_type", *FAMILIES)]
-    if "quantization_config" in settings:
-        raise ValueError("quantization_config is not supported: use a checkpoint that is not quantised")
+    model_type = settings.supported("model_type", *MODEL_TYPES)
+    hy3 = model_type == "hy_v3"
     settings.supported("hidden_act", "silu")
-    config = parse(settings)
-    if config.heads % config.kv_heads:
+    for key in "attention_bias", "mlp_bias", "use_bias":
+        settings.supported(key, False)
+
+    layers, hidden_size = settings.integer("num_hidden_layers"), settings.integer("hidden_size")
+    heads, kv_heads = settings.integer("num_attention_heads"), settings.integer("num_key_value_heads")
+    if heads % kv_heads:
         raise ValueError(
-            f"num_attention_heads ({config.heads}) must be a multiple of "
-            f"num_key_value_heads ({config.kv_heads})"
+            f"num_attention_heads ({heads}) must be a multiple of num_key_value_heads ({kv_heads})"
         )
-    if config.head_dim % 2:
-        raise ValueError(f"head_dim must be even for RoPE, got {config.head_dim}")
-    return config
-
-
-def _hy3(settings: Settings) -> Config:
-    settings.supported("attention_bias", False)
-    settings.supported("mlp_bias", False)
-    layers = settings.integer("num_hidden_layers")
+    head_dim = settings.integer("head_dim", hidden_size // heads if model_type == "ernie4_5_moe" else 128)
+    if head_dim % 2:
+        raise ValueError(f"head_dim must be even for RoPE, got {head_dim}")
+    rope, max_positions = parse_rope(settings, theta=11_158_840 if hy3 else 500_000, interleaved=not hy3)
+    parse_moe = {"hy_v3": _hy3_moe, "ernie4_5_moe": _ernie_moe}.get(model_type)
     return Config(
-        model_type="hy_v3",
+        model_type=model_type,
         vocab_size=settings.integer("vocab_size"),
-        hidden_size=settings.integer("hidden_size"),
+        hidden_size=hidden_size,
         layers=layers,
-        mtp_layers=settings.integer("num_nextn_predict_layers", 0, least=0),
-        heads=settings.integer("num_attention_heads"),
-        kv_heads=settings.integer("num_key_value_heads"),
-        head_dim=settings.integer("head_dim", 128),
-        qk_norm=settings.flag(settings.spelling("qk_norm", "use_qk_norm"), True),
+        heads=heads,
+        kv_heads=kv_heads,
+        head_dim=head_dim,
+        qk_norm=hy3 and settings.flag(settings.spelling("qk_norm", "use_qk_norm"), True),
         norm_eps=settings.number("rms_norm_eps", 1e-5),
-        rope_theta=_rope_theta(settings, 11_158_840),
-        max_positions=settings.integer("max_position_embeddings", 131_072),
+        rope=rope,
+        max_positions=max_positions,
         dense_width=settings.integer("intermediate_size"),
-        moe=_hy3_moe(settings, layers),
-        tied_head=settings.flag("tie_word_embeddings", False),
-        eos_token_ids=settings.token_ids("eos_token_id"),
+        moe=parse_moe(settings, layers) if parse_moe else None,
+        tied_head=settings.flag("tie_word_embeddings", not hy3),
+        mtp_layers=settings.integer("num_nextn_predict_layers", 0, least=0),
         dtype=DTYPES[settings.supported(settings.spelling("dtype", "torch_dtype"), *DTYPES)],
+        fp8=parse_quantization(settings),
+    )
+
+
+def parse_defaults(config: Mapping[str, Any], generation_config: Mapping[str, Any]) -> GenerationDefaults:
+    settings = Settings(generation_config, "the generation config")
+    samples = settings.flag("do_sample", False)
+    return GenerationDefaults(
+        stop_token_ids=settings.token_ids("eos_token_id") or Settings(config).token_ids("eos_token_id"),
+        temperature=settings.number("temperature", 1.0, or_zero=True) if samples else 0.0,
+        top_k=max(0, settings.integer("top_k", 0, least=-1)),
+        top_p=settings.number("top_p", 1.0, or_zero=True),
     )
 
 
@@ -57,19 +70,20 @@ def _hy3_moe(settings: Settings, layers: int) -> MoEConfig | None:
         return None
     settings.supported("moe_router_use_sigmoid", True)
     settings.supported("moe_router_enable_expert_bias", True)
-    experts = settings.integer(settings.spelling("num_experts", "num_local_experts"))
-    top_k = settings.integer("num_experts_per_tok")
-    if top_k > experts:
-        raise ValueError(f"num_experts_per_tok ({top_k}) is more than num_experts ({experts})")
+    experts, top_k = _counts(
+        settings, settings.spelling("num_experts", "num_local_experts"), "num_experts_per_tok"
+    )
     return MoEConfig(
         layers=sparse,
         experts=experts,
         top_k=top_k,
         # Hy-Memory gives different values for these two, and its tensors follow the first.
         width=settings.integer(settings.spelling("expert_hidden_dim", "moe_intermediate_size")),
-        shared_experts=settings.integer("num_shared_experts", 1, least=0),
+        shared_experts=settings.integer("num_shared_experts", 1, least=0, most=MAX_PICKS),
+        scoring="sigmoid",
         renormalize=settings.flag("route_norm", True),
         scale=settings.number("router_scaling_factor", 2.826),
+        fp32_router=False,
     )
 
 
@@ -87,16 +101,39 @@ def _hy3_sparse_layers(settings: Settings, layers: int) -> frozenset[int]:
     return frozenset(i for i, kind in enumerate(kinds) if kind == "sparse")
 
 
-def _rope_theta(settings: Settings, default: float) -> float:
-    theta = settings.number("rope_theta", default)
-    settings.supported("partial_rotary_factor", 1)
-    for key in "rope_scaling", "rope_parameters":
-        rope = settings.section(key)
-        kind = rope.spelling("rope_type", "type")
-        rope.read(kind, "default", f"'default' (scaling in {key} is not supported)", lambda x: x == "default")
-        rope.supported("partial_rotary_factor", 1)
-        theta = rope.number("rope_theta", theta)
-    return theta
+def _ernie_moe(settings: Settings, layers: int) -> MoEConfig | None:
+    for key in "moe_num_experts", "moe_intermediate_size", "moe_layer_start_index", "moe_layer_end_index":
+        expected = "one number (the vision-language model, which has lists, is not supported)"
+        settings.read(key, 0, expected, lambda x: not isinstance(x, list))
+    settings.supported("moe_norm_min", 1e-12)
+    first = settings.integer("moe_layer_start_index", 1, least=0)
+    last = settings.integer("moe_layer_end_index", -1, least=-1)
+    interval = settings.integer("moe_layer_interval", 1)
+    stop = layers if last == -1 else min(layers, last + 1)
+    sparse = frozenset(i for i in range(first, stop) if (i + 1) % interval == 0)
+    if not sparse:
+        return None
+    experts, top_k = _counts(
+        settings,
+        settings.spelling("moe_num_experts", "num_experts"),
+        settings.spelling("moe_k", "num_experts_per_tok"),
+    )
+    return MoEConfig(
+        layers=sparse,
+        experts=experts,
+        top_k=top_k,
+        width=settings.integer("moe_intermediate_size"),
+        shared_experts=settings.integer("moe_num_shared_experts", 2, least=0, most=MAX_PICKS),
+        scoring="softmax",
+        renormalize=True,
+        scale=1.0,
+        fp32_router=True,
+    )
 
 
-FAMILIES = {"hy_v3": _hy3}
+def _counts(settings: Settings, experts_key: str, top_k_key: str) -> tuple[int, int]:
+    experts = settings.integer(experts_key, most=MAX_EXPERTS)
+    top_k = settings.integer(top_k_key, most=MAX_PICKS)
+    if top_k > experts:
+        raise ValueError(f"{top_k_key} ({top_k}) is more than {experts_key} ({experts})")
+    return experts, top_k

@@ -1,11 +1,17 @@
-"""The device and dtype that a model runs in."""
+"""The device and dtype that a model runs in, and whether it can."""
+
+from pathlib import Path
 
 import torch
+from torch import nn
 
+from hycore.layers import Attention, Linear, MoE
 from hycore.models.config import DTYPES, Config
 from hycore.ops.library import runs_kernels
+from hycore.reference.numerics import FP8_BLOCK
 
 KERNEL_DTYPES = torch.bfloat16, torch.float16
+MAX_HEAD_DIM = 512
 
 
 def choose_device(device: torch.device | str | None) -> torch.device:
@@ -32,3 +38,42 @@ def choose_dtype(dtype: torch.dtype | None, config: Config, device: torch.device
     if dtype not in usable:
         raise ValueError(f"dtype on {device} must be one of {', '.join(map(str, usable))}, got {dtype!r}")
     return dtype
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + idle
+    _, _, rest = Path("/proc/meminfo").read_text().partition("MemAvailable:")
+    return 1024 * int(rest.split()[0])
+
+
+def check_runs(module: nn.Module, device: torch.device) -> None:
+    """Refuse a module, still on the meta device, that would not fit or that the kernels would not take."""
+    if runs_kernels(device):
+        for layer in module.modules():
+            _check_kernel_sizes(layer)
+    needed, free = sum(x.nbytes for x in (*module.parameters(), *module.buffers())), free_bytes(device)
+    if needed > free:
+        raise ValueError(
+            f"the weights take {needed / 1e9:,.2f} GB, but {device} has {free / 1e9:,.2f} GB free"
+        )
+
+
+def _check_kernel_sizes(layer: nn.Module) -> None:
+    def require(name: str, size: int, multiple: int) -> None:
+        if size % multiple:
+            raise ValueError(f"{name} must be a multiple of {multiple} on Hopper, got {size}")
+
+    if isinstance(layer, Attention):
+        require("head_dim", layer.head_dim, 16)
+        if layer.head_dim > MAX_HEAD_DIM:
+            raise ValueError(f"head_dim must be at most {MAX_HEAD_DIM} on Hopper, got {layer.head_dim}")
+    elif isinstance(layer, MoE):
+        require("hidden_size of a model with experts", layer.down.shape[1], 64)
+        require("the expert width", layer.down.shape[2], 32)
+    elif isinstance(layer, Linear) and layer.fp8:
+        outputs, inputs = layer.weight.shape
+        require("the output size of an FP8 projection", outputs, 16)
+        grouped = layer.fp8.scaling == "block" and inputs > FP8_BLOCK
+        require("the input size of an FP8 projection", inputs, FP8_BLOCK if grouped else 16)

@@ -33,8 +33,8 @@ def test_demo_agrees_with_the_reference(device):
 
 
 def test_demo_fails_when_an_operator_is_wrong(monkeypatch):
-    def wrong_in_bf16(qkv, *args):
-        return hycore.rope_norm_store(qkv, *args, norm_first=qkv.dtype != torch.bfloat16)
+    def wrong_in_bf16(qkv, *args, **options):
+        return hycore.rope_norm_store(qkv, *args, norm_first=qkv.dtype != torch.bfloat16, **options)
 
     monkeypatch.setattr(attention, "rope_norm_store", wrong_in_bf16)
     result = invoke("demo", "--device", "cpu")

@@ -2,8 +2,12 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from hycore.layers.paged_attention import QUERY_BLOCK, paged_attention
+from hycore.layers.paged_attention import paged_attention
+from hycore.layers.prefill_attention import CUDNN_TOKENS, QUERY_BLOCK, prefill_attention
 from hycore.layers.step import PAGE_SIZE, Span, Step
+
+# BF16 rounds the result, and before it the probabilities that multiply values of up to 4, by 2^-8.
+BF16 = {"rtol": 2**-8, "atol": 2**-6}
 
 
 def plain_attention(q, k, v):
@@ -16,11 +20,15 @@ def plain_attention(q, k, v):
 
 @pytest.mark.parametrize(("heads", "kv_heads"), [(2, 2), (10, 2), (8, 1)])
 @pytest.mark.parametrize(
-    "bounds",
-    [[(0, 1), (15, 16), (16, 17), (99, 100)], [(0, 17), (7, 10), (40, 41), (5, QUERY_BLOCK + 20)]],
-    ids=["decode", "mixed"],
+    ("attend", "bounds"),
+    [
+        (paged_attention, [(0, 1), (15, 16), (16, 17), (99, 100)]),
+        (paged_attention, [(0, 8), (7, 10), (40, 41), (60, 65)]),
+        (prefill_attention, [(0, 17), (7, 10), (40, 41), (5, QUERY_BLOCK + 20)]),
+    ],
+    ids=["decode", "drafts", "prefill"],
 )
-def test_attention_reads_only_live_tokens_of_shuffled_pages(heads, kv_heads, bounds, device):
+def test_attention_reads_only_live_tokens_of_shuffled_pages(heads, kv_heads, attend, bounds, device):
     pages = torch.randperm(80).view(4, 20).tolist()
     spans = [Span(owned, *bound) for owned, bound in zip(pages, bounds, strict=True)]
     caches = torch.full((2, 80, PAGE_SIZE, kv_heads, 64), torch.nan, dtype=torch.bfloat16)
@@ -33,8 +41,22 @@ def test_attention_reads_only_live_tokens_of_shuffled_pages(heads, kv_heads, bou
         expected.append(plain_attention(queries[-1], *kv))
 
     step = Step.from_spans(spans, device)
-    table = step.page_table.masked_fill(step.page_table < 0, 2**30)
-    q = torch.cat(queries).to(device)
-    y = paged_attention(q, *caches.to(device), table, step.seq_lens, step.query_offsets, step.max_query_len)
-    # BF16 rounds the result, and before it the probabilities that multiply values of up to 4, by 2^-8.
-    assert_close(y.cpu().double(), torch.cat(expected), rtol=2**-8, atol=2**-6)
+    step.page_table.masked_fill_(step.page_table < 0, 2**30)
+    y = attend(torch.cat(queries).to(device), *caches.to(device), step, torch.bfloat16)
+    assert_close(y.cpu().double(), torch.cat(expected), **BF16)
+
+
+@pytest.mark.parametrize("start", [0, 2 * CUDNN_TOKENS])
+def test_a_long_prompt_takes_memory_in_proportion(start, hopper):
+    stop = start + 2 * CUDNN_TOKENS
+    q = torch.randn(stop - start, 10, 128, device=hopper).bfloat16()
+    k, v = torch.randn(2, stop // PAGE_SIZE, PAGE_SIZE, 2, 128, device=hopper).bfloat16()
+    step = Step.from_spans([Span(range(len(k)), start, stop)], hopper)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    y = prefill_attention(q, k, v, step, torch.bfloat16)
+    assert (
+        torch.cuda.max_memory_allocated() - before < 10 * q.nbytes
+    )  # the scores would be 32 times q, or more
+    keys, values = (x.flatten(0, 1)[: start + 300].cpu() for x in (k, v))
+    assert_close(y[200:300].cpu().double(), plain_attention(q[200:300].cpu(), keys, values), **BF16)

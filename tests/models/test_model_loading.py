@@ -7,7 +7,7 @@ import sys
 import huggingface_hub
 import pytest
 import torch
-from hy3_oracle import edit_config, edit_tensors, random_oracle
+from oracles import ERNIE, both_families, edit_config, edit_tensors, random_oracle, read_tensors
 from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
@@ -23,8 +23,8 @@ def sharded(oracle, tmp_path):
     return tmp_path
 
 
-def assert_same_weights(source, checkpoint):
-    loaded, expected = (hycore.load(x, "cpu").state_dict() for x in (source, checkpoint))
+def assert_same_weights(source, checkpoint, device="cpu"):
+    loaded, expected = (hycore.load(x, device).state_dict() for x in (source, checkpoint))
     assert_close(loaded, expected, rtol=0, atol=0)
 
 
@@ -60,7 +60,7 @@ def test_hopper_runs_16_bit_models_only(checkpoint, hopper):
 )
 def test_a_missing_tensor_is_named(editable, name):
     edit_tensors(editable, {name: None})
-    with pytest.raises(ValueError, match=f"lacks {name}$"):
+    with pytest.raises(ValueError, match=f"model.safetensors lacks {name}$"):
         hycore.load(editable, "cpu")
 
 
@@ -68,9 +68,11 @@ def test_a_missing_tensor_is_named(editable, name):
     ("name", "tensor", "message"),
     [
         ("model.layers.0.self_attn.q_proj.weight_scale", torch.ones(1), "not part of the model"),
-        ("model.layers.3.input_layernorm.weight", torch.ones(128), "not part of the model"),
+        ("model.layers.4.input_layernorm.weight", torch.ones(128), "not part of the model"),
         ("model.layers.1.mlp.experts.0.up_proj.weight", torch.ones(128, 96), "makes it [96, 128]"),
         ("model.norm.weight", torch.ones(1), "is [1]"),
+        ("model.layers.1.mlp.gate.weight", torch.ones(12, 128), "stored twice"),
+        ("ernie.norm.weight", torch.ones(128), "Paddle"),
         ("lm_head.weight", torch.ones(320, 128).to(torch.float8_e4m3fn), "F8_E4M3"),
     ],
 )
@@ -82,15 +84,81 @@ def test_a_wrong_tensor_is_named_with_its_file(editable, name, tensor, message):
     assert "model.safetensors" in str(raised.value)
 
 
-def test_mtp_tensors_are_skipped(editable, checkpoint):
-    edit_config(editable, num_nextn_predict_layers=1)
-    edit_tensors(editable, {"model.layers.3.eh_proj.weight": torch.ones(128, 256)})
-    assert_same_weights(editable, checkpoint)
+@both_families
+def test_the_fused_layout_equals_the_published_one(oracle, checkpoint, tmp_path, device):
+    oracle.save_pretrained(tmp_path, save_original_format=False)
+    assert "model.layers.1.mlp.experts.gate_up_proj" in read_tensors(tmp_path)
+    assert_same_weights(tmp_path, checkpoint, device)
+    edit_tensors(tmp_path, {"model.layers.1.mlp.experts.down_proj": torch.ones(12, 96, 128)})
+    with pytest.raises(ValueError, match=r"experts\.down_proj \(expert 0\) in .* is \[96, 128\]"):
+        hycore.load(tmp_path, device)
+
+
+@pytest.mark.parametrize("shared", [0, 1])
+def test_the_tensors_decide_what_an_ernie_config_leaves_out(shared, tmp_path):
+    random_oracle(ERNIE, moe_num_shared_experts=shared).save_pretrained(tmp_path)
+    edit_config(tmp_path, moe_num_shared_experts=None, tie_word_embeddings=None)
+    config = hycore.load(tmp_path, "cpu").config
+    assert (config.moe.shared_experts, config.tied_head) == (shared, False)
+
+
+@pytest.mark.parametrize("family", [ERNIE])
+def test_the_router_of_ernie_stays_fp32(editable, device):
+    weight = torch.randn(12, 128)
+    edit_tensors(editable, {"model.layers.1.mlp.gate.weight": weight})
+    assert torch.equal(
+        hycore.load(editable, device, torch.bfloat16).layers[1].mlp.router.weight.cpu(), weight
+    )
+
+
+@both_families
+def test_a_reload_equals_a_fresh_load_at_the_same_addresses(saved, family, editable, device):
+    edit_tensors(editable, {"model.layers.0.self_attn.k_scale": torch.tensor(0.02)})
+    _, folder, _ = saved(family, seed=7)
+    model, fresh = hycore.load(editable, device), hycore.load(folder, device)
+    for x in model, fresh:
+        hycore.load_draft(x)
+    addresses = [tensor.data_ptr() for tensor in model.state_dict().values()]
+    hycore.reload(model, folder)
+    assert_close(model.state_dict(), fresh.state_dict(), rtol=0, atol=0)
+    assert [tensor.data_ptr() for tensor in model.state_dict().values()] == addresses
+
+
+def test_a_refused_reload_changes_nothing(saved, family, editable):
+    _, folder, _ = saved(family, seed=7)
+    model = hycore.load(folder, "cpu")
+    edit_tensors(editable, {"model.layers.2.self_attn.v_scale": torch.tensor(0.0)})
+    with pytest.raises(ValueError, match="v_scale"):
+        hycore.reload(model, editable)
+    edit_config(editable, rms_norm_eps=0.5)
+    with pytest.raises(ValueError, match=r"another model: its norm_eps is 0\.5, not 1e-05"):
+        hycore.reload(model, editable)
+    assert_close(model.state_dict(), hycore.load(folder, "cpu").state_dict(), rtol=0, atol=0)
+
+
+def test_no_code_of_the_checkpoint_is_run(editable, tmp_path):
+    (editable / "custom.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    edit_config(editable, auto_map={"AutoConfig": "custom.Config", "AutoModelForCausalLM": "custom.Model"})
+    tokenizer = {"tokenizer_class": "Custom", "auto_map": {"AutoTokenizer": ["custom.Custom", None]}}
+    (editable / "tokenizer_config.json").write_text(json.dumps(tokenizer))
+    with pytest.warns(UserWarning, match="tokenizer .* did not load"):
+        assert hycore.load(editable, "cpu").tokenizer is None
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_terminal_gets_a_progress_bar(checkpoint, monkeypatch, capsys):
+    hycore.load(checkpoint, "cpu")
+    assert "Loading" not in capsys.readouterr().err
+    monkeypatch.setenv("TTY_COMPATIBLE", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    hycore.load(checkpoint, "cpu")
+    assert re.search("Loading.*100%", capsys.readouterr().err)
 
 
 def test_a_stored_copy_of_a_tied_head_is_skipped(editable):
     edit_config(editable, tie_word_embeddings=True)
-    model, hidden = hycore.load(editable, "cpu"), torch.randn(2, 128)
+    with pytest.warns(UserWarning, match="lm_head.weight .* differs from the embedding"):
+        model, hidden = hycore.load(editable, "cpu"), torch.randn(2, 128)
     assert_close(model.unembed(hidden), hidden @ model.embedding.weight.T)
 
 
@@ -114,11 +182,18 @@ def test_a_missing_shard_is_named(sharded):
         hycore.load(sharded, "cpu")
 
 
+def test_a_tensor_missing_from_its_shard_is_named_with_it(sharded):
+    shard = sharded / json.loads((sharded / INDEX).read_bytes())["weight_map"]["model.norm.weight"]
+    save_file({name: x.clone() for name, x in load_file(shard).items() if name != "model.norm.weight"}, shard)
+    with pytest.raises(ValueError, match=f"{shard.name} lacks model.norm.weight"):
+        hycore.load(sharded, "cpu")
+
+
 def test_a_tensor_in_two_shards_is_named(sharded):
     for shard in sharded.glob("*.safetensors"):
         tensors = {name: tensor.clone() for name, tensor in load_file(shard).items()}
         save_file(tensors | {"model.norm.weight": torch.ones(128)}, shard)
-    with pytest.raises(ValueError, match=r"model\.norm\.weight is in both"):
+    with pytest.raises(ValueError, match=r"model\.norm\.weight is stored twice"):
         hycore.load(sharded, "cpu")
 
 

@@ -2,12 +2,22 @@ import copy
 
 import pytest
 import torch
-from hy3_oracle import edit_config, oracle_logits, random_ids, random_oracle, small_config
+from oracles import (
+    DENSE_ERNIE,
+    ERNIE,
+    assert_same_logits,
+    both_families,
+    edit_config,
+    oracle_logits,
+    random_ids,
+    random_oracle,
+    small_config,
+)
 from torch.testing import assert_close
-from transformers import HYV3ForCausalLM
+from transformers import AutoModelForCausalLM
 
 import hycore
-from hycore.layers import Span, Step, fp32_logits
+from hycore.layers import CacheFormat, Span, Step, fp32_logits
 
 
 @pytest.mark.parametrize(
@@ -20,6 +30,9 @@ from hycore.layers import Span, Step, fp32_logits
         {"mlp_layer_types": ["dense"] * 3},
         {"rms_norm_eps": 0.01, "router_scaling_factor": 1.5, "rope_theta": 100.0},
         {"hidden_size": 50, "head_dim": 10, "moe_intermediate_size": 7, "num_key_value_heads": 6},
+        {"family": ERNIE},
+        {"family": ERNIE, "moe_num_shared_experts": 0, "moe_layer_start_index": 0, "moe_layer_interval": 2},
+        {"family": DENSE_ERNIE, "tie_word_embeddings": True},
     ],
     ids=lambda changes: ",".join(changes) or "plain",
 )
@@ -30,10 +43,40 @@ def test_fp32_logits_equal_transformers(changes, tmp_path):
     assert_close(logits, oracle_logits(oracle, ids), rtol=0, atol=1e-4)
 
 
+@pytest.mark.parametrize(
+    "scaling",
+    [
+        {"rope_type": "linear", "factor": 4.0},
+        {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128},
+        {"rope_type": "yarn", "factor": 8.0, "beta_fast": 16, "beta_slow": 2, "truncate": False},
+        {"rope_type": "yarn", "factor": 4.0, "attention_factor": 0.8},
+        {"rope_type": "yarn", "factor": 4.0, "mscale": 2.0, "mscale_all_dim": 0.5},
+    ],
+    ids=lambda scaling: ",".join(scaling),
+)
+@both_families
+def test_scaled_rope_equals_transformers(family, scaling, tmp_path, device):
+    oracle = random_oracle(family, num_hidden_layers=1, rope_parameters=scaling | {"rope_theta": 1000.0})
+    oracle.save_pretrained(tmp_path)
+    model, ids = hycore.load(tmp_path, device), random_ids(150)
+    assert_same_logits(model, model.logits(ids), oracle_logits(oracle, ids))
+
+
+def test_embeddings_can_stand_in_for_ids(oracle, checkpoint, device):
+    model, embeds = hycore.load(checkpoint, device), torch.randn(30, 128).bfloat16().float()
+    assert_same_logits(
+        model, model.logits(inputs_embeds=embeds), oracle(inputs_embeds=embeds[None]).logits[0]
+    )
+    for arguments in {"inputs_embeds": embeds[None]}, {"inputs_embeds": embeds, "token_ids": [1]}, {}:
+        with pytest.raises(ValueError, match="inputs_embeds"):
+            model.logits(**arguments)
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@both_families
 def test_16_bit_logits_are_as_near_fp32_as_those_of_transformers(oracle, checkpoint, device, dtype):
     ours = hycore.load(checkpoint, device, dtype)
-    theirs = HYV3ForCausalLM.from_pretrained(
+    theirs = AutoModelForCausalLM.from_pretrained(
         checkpoint, dtype=dtype, attn_implementation="eager", experts_implementation="eager"
     ).to(device)
     sequences = torch.tensor([random_ids(48) for _ in range(24)])
@@ -63,19 +106,23 @@ def test_route_norm_off_keeps_the_raw_scores(editable):
     assert_close(weights, 2.826 * (x @ router.weight.T).sigmoid().gather(1, ids.long()))
 
 
-def test_casting_keeps_the_bias_and_the_table_in_fp32(device):
-    model = hycore.from_config(small_config(), "cpu", torch.float32)
+@both_families
+def test_casting_keeps_the_bias_and_the_table_in_fp32(family, device):
+    model = hycore.from_config(small_config(family), "cpu", torch.float32)
     model.layers[1].mlp.router.bias.copy_(32 + 0.001 * torch.arange(12))
     cast = copy.deepcopy(model).to(device, torch.bfloat16)
     assert {weight.dtype for weight in cast.parameters()} == {torch.bfloat16}
     for after, before in zip(cast.buffers(), model.buffers(), strict=True):
         assert_close(after, before.to(device), rtol=0, atol=0)
     _, ids = cast.layers[1].mlp.router(torch.zeros(1, 128, device=device, dtype=torch.bfloat16))
-    assert ids.tolist() == [[11, 10, 9, 8]]
+    assert ids[0, :3].tolist() == [11, 10, 9]
 
 
-def test_seeded_weights_are_repeatable_and_all_random(device):
-    first, again, other = (hycore.from_config(small_config(), device, seed=s).state_dict() for s in (0, 0, 1))
+@both_families
+def test_seeded_weights_are_repeatable_and_all_random(family, device):
+    first, again, other = (
+        hycore.from_config(small_config(family), device, seed=s).state_dict() for s in (0, 0, 1)
+    )
     for name, tensor in first.items():
         assert tensor.device.type == device.type
         assert torch.equal(tensor, again[name])
@@ -93,16 +140,18 @@ def test_weights_copied_in_place_take_effect(device):
     assert not after.requires_grad
 
 
-def test_a_captured_step_follows_weights_copied_in_place(hopper):
+@both_families
+def test_a_captured_step_follows_a_reload(saved, family, checkpoint, hopper):
     """Capture also shows that no layer waits for the GPU."""
-    model, other = (hycore.from_config(small_config(), hopper, seed=seed) for seed in (0, 1))
+    _, folder, _ = saved(family, seed=7)
+    model, other = hycore.load(checkpoint, hopper), hycore.load(folder, hopper)
     ids = torch.tensor(random_ids(20), device=hopper)
-    step, cache = Step.from_spans([Span(range(2), 0, 20)], hopper), model.new_cache(2)
+    step, cache = Step.from_spans([Span(range(2), 0, 20)], hopper), model.new_cache(2, CacheFormat())
     expected = other.logits(ids)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        logits = model.unembed(model(ids, step, cache))
-    model.load_state_dict(other.state_dict())
+        logits = model.unembed(model(ids, step, cache).normed)
+    hycore.reload(model, folder)
     graph.replay()
     assert torch.equal(logits, expected)
 

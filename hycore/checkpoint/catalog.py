@@ -1,0 +1,81 @@
+"""What a checkpoint holds, from its headers alone, under the published names whatever its layout."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from torch import Tensor
+
+from hycore.checkpoint import files, names
+from hycore.models import Config
+
+FP8 = "F8_E4M3"
+FLOATS = "BF16", "F16", "F32", "F64"
+
+_FUSED = re.compile(r"(.*\.experts)\.(gate_up|down)_proj(|_scale_inv|_activation_scale)")
+_FUSED_KINDS = {"": "weight", "_scale_inv": "weight_scale", "_activation_scale": "input_scale"}
+
+
+class Stored(NamedTuple):
+    path: Path
+    key: str
+    """Its name in the file."""
+    dtype: str
+    shape: tuple[int, ...]
+    part: tuple[int | slice, ...] = ()
+    """Where it lies in a tensor that holds all experts."""
+
+    def __str__(self) -> str:
+        return f"{self.key}{f' (expert {self.part[0]})' if self.part else ''} in {self.path}"
+
+
+Catalog = dict[str, Stored]
+
+
+def read_headers(path: Path) -> list[Stored]:
+    with files.open_shard(path) as shard:
+        headers = ((key, shard.get_slice(key)) for key in shard.offset_keys())
+        return [Stored(path, key, header.get_dtype(), tuple(header.get_shape())) for key, header in headers]
+
+
+def read_catalog(folder: Path, config: Config) -> Catalog:
+    catalog: Catalog = {}
+    for path in files.list_shards(folder):
+        for whole in read_headers(path):
+            if whole.key.startswith("ernie."):
+                raise ValueError(f"{whole} is in Paddle's layout: use the checkpoint whose name ends in -PT")
+            for name, stored in _pieces(names.published(whole.key, config), whole):
+                if name in catalog:
+                    raise ValueError(f"{name} is stored twice: as {catalog[name]}, and as {stored}")
+                catalog[name] = stored
+    return catalog
+
+
+def _pieces(name: str, whole: Stored) -> Iterator[tuple[str, Stored]]:
+    if name.endswith(".kv_cache.scale"):
+        yield from ((name.replace(".kv_cache.", f".{letter}_cache."), whole) for letter in "kv")
+    elif (match := _FUSED.fullmatch(name)) and whole.shape:
+        experts, *shape = whole.shape
+        halves: dict[str, tuple[slice, ...]] = dict.fromkeys(match[2].split("_"), ())
+        if match[2] == "gate_up" and shape and shape[0] % 2 == 0:
+            shape[0] //= 2
+            halves = {"gate": (slice(shape[0]),), "up": (slice(shape[0], None),)}
+        for expert in range(experts):
+            for projection, rows in halves.items():
+                piece = whole._replace(shape=tuple(shape), part=(expert, *rows))
+                yield f"{match[1]}.{expert}.{projection}_proj.{_FUSED_KINDS[match[3]]}", piece
+    else:
+        yield name, whole
+
+
+def read_tensors(catalog: Mapping[str, Stored]) -> Iterator[tuple[str, Tensor]]:
+    """Each tensor as a view of its mapped file. Only one file is open at a time."""
+    by_file = defaultdict(list)
+    for name, stored in catalog.items():
+        by_file[stored.path].append((name, stored))
+    for path, entries in by_file.items():
+        with files.open_shard(path) as shard:
+            for name, stored in entries:
+                yield name, shard.get_tensor(stored.key)[stored.part]

@@ -1,0 +1,82 @@
+"""What is asked for, what has come of it, and how requests share a cache of limited size."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from hycore.layers import CacheFormat
+from hycore.layers.step import PAGE_SIZE, pages_for
+from hycore.models import Model
+from hycore.models.placement import free_bytes
+
+MAX_BATCH = 256  # bounds the logits and the sampler's buffers, which are as wide as the vocabulary
+CACHE_SHARE = 0.7  # of the free memory; the rest is for activations
+
+
+@dataclass
+class Request:
+    index: int
+    prompt: list[int]
+    capacity: int
+    """The most tokens that the cache will hold for it. The last new token is never fed back."""
+    drafts: int
+    new_tokens: list[int] = field(default_factory=list)
+    drafts_checked: list[int] = field(init=False)
+    drafts_accepted: list[int] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.drafts_checked, self.drafts_accepted = [0] * self.drafts, [0] * self.drafts
+
+    @property
+    def pages(self) -> int:
+        """A step reads past the capacity by up to its own width, though it writes nothing there."""
+        return pages_for(self.capacity + self.drafts + 1)
+
+    @property
+    def is_full(self) -> bool:
+        return len(self.prompt) + len(self.new_tokens) > self.capacity
+
+    def record(self, tokens: list[int], accepted: int) -> None:
+        """Take a step's tokens, of which the first `accepted` were drafts."""
+        if self.new_tokens:  # the first token comes from the prompt alone
+            for position in range(min(len(tokens), self.drafts)):
+                self.drafts_checked[position] += 1
+                self.drafts_accepted[position] += position < accepted
+        self.new_tokens += tokens
+
+
+def affordable_tokens(model: Model, cache_format: CacheFormat, drafts: int) -> int:
+    config = model.config
+    values = 2 * (config.layers + (drafts > 0)) * config.kv_heads * config.head_dim
+    return int(
+        CACHE_SHARE * free_bytes(model.device) / (values * (1 if cache_format.fp8 else model.dtype.itemsize))
+    )
+
+
+def admit(
+    prompts: Sequence[list[int]], max_new_tokens: int, drafts: int, context: int, cache_tokens: int
+) -> list[list[Request]]:
+    """The requests, in batches that run one after the other because they fit the cache together."""
+    cache_pages = cache_tokens // PAGE_SIZE
+    longest = max(0, cache_pages * PAGE_SIZE - drafts - 1)
+    requests = []
+    for i, prompt in enumerate(prompts):
+        if len(prompt) > longest:
+            raise ValueError(
+                f"prompts[{i}] has {len(prompt)} tokens, "
+                f"but a cache of {cache_tokens} tokens takes at most {longest}"
+            )
+        requests.append(Request(i, prompt, min(len(prompt) + max_new_tokens - 1, context, longest), drafts))
+    return list(_batches(requests, cache_pages))
+
+
+def _batches(requests: list[Request], cache_pages: int) -> Iterator[list[Request]]:
+    batch: list[Request] = []
+    used = 0
+    for request in requests:
+        if used + request.pages > cache_pages or len(batch) == MAX_BATCH:
+            yield batch
+            batch, used = [], 0
+        batch.append(request)
+        used += request.pages
+    if batch:
+        yield batch

@@ -1,0 +1,115 @@
+"""Chooses tokens from logits, and verifies drafts. Nothing here waits for the GPU."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+COLDEST = 1e-6  # any lower temperature is greedy
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.temperature, int | float) or not 0 <= self.temperature < math.inf:
+            raise ValueError(f"temperature must be a finite number from 0 up, got {self.temperature!r}")
+        if not isinstance(self.top_k, int) or self.top_k < 0:
+            raise ValueError(f"top_k must be an integer from 0 (no limit) up, got {self.top_k!r}")
+        if not isinstance(self.top_p, int | float) or not 0 <= self.top_p <= 1:
+            raise ValueError(f"top_p must be from 0 to 1, got {self.top_p!r}")
+
+    @property
+    def greedy(self) -> bool:
+        return self.temperature < COLDEST or self.top_k == 1 or self.top_p == 0
+
+    def probabilities(self, logits: Tensor) -> Tensor:
+        """The temperature applies first, then top-k, then top-p."""
+        scaled, vocab_size = logits / self.temperature, logits.shape[-1]
+        if 0 < self.top_k < vocab_size:
+            best, ids = scaled.topk(self.top_k)
+        elif self.top_p < 1:
+            best, ids = scaled.sort(descending=True, stable=True)
+        else:
+            return scaled.softmax(-1)
+        kept = best.softmax(-1)
+        if self.top_p < 1:
+            kept = best.masked_fill(kept.cumsum(-1) - kept >= self.top_p, -math.inf).softmax(-1)
+        return torch.zeros_like(scaled).scatter_(-1, ids, kept)
+
+
+class Sampler:
+    """Greedy decoding for a batch of R requests, with k drafts each."""
+
+    def refresh(self) -> None:
+        """Prepare a step. Unlike the other methods, this one is not captured in a graph."""
+
+    def first(self, logits: Tensor, requests: slice) -> Tensor:
+        """The token that follows each of these requests' prompts."""
+        return logits.argmax(-1)
+
+    def draft(self, logits: Tensor, position: int) -> Tensor:
+        """Each request's draft for one of the k positions."""
+        return logits.argmax(-1)
+
+    def verify(self, logits: Tensor, drafts: Tensor) -> tuple[Tensor, Tensor]:
+        """From the trunk's logits [R, k + 1, vocab]: the new tokens [R, k + 1], and how many drafts [R] hold.
+
+        A request's tokens are its accepted drafts, then one from the trunk. The rest mean nothing.
+        """
+        tokens = logits.argmax(-1)
+        return tokens, _leading(tokens[:, :-1] == drafts)
+
+
+class RandomSampler(Sampler):
+    """Samples, and verifies by rejection sampling, under which tokens keep the trunk's distribution.
+
+    A step's random numbers are drawn before it, so that a captured step holds no generator.
+    """
+
+    def __init__(
+        self, sampling: Sampling, requests: int, drafts: int, vocab_size: int, generator: torch.Generator
+    ) -> None:
+        self.sampling, self.generator = sampling, generator
+        with generator.device:
+            self.noise = torch.empty(requests, drafts + 1, vocab_size, dtype=torch.float32)
+            self.thresholds = torch.empty(requests, drafts, dtype=torch.float32)
+        # What each draft was drawn from. The last position has no draft, and stays zero.
+        self.proposals = torch.zeros_like(self.noise)
+
+    def refresh(self) -> None:
+        self.noise.exponential_(generator=self.generator).clamp_(min=1e-20)
+        if self.thresholds.numel():
+            self.thresholds.uniform_(generator=self.generator)
+
+    def first(self, logits: Tensor, requests: slice) -> Tensor:
+        return _draw(self.sampling.probabilities(logits), self.noise[requests, -1])
+
+    def draft(self, logits: Tensor, position: int) -> Tensor:
+        self.proposals[:, position] = self.sampling.probabilities(logits)
+        return _draw(self.proposals[:, position], self.noise[:, position])
+
+    def verify(self, logits: Tensor, drafts: Tensor) -> tuple[Tensor, Tensor]:
+        wanted = self.sampling.probabilities(logits)
+        tokens = torch.cat([drafts, drafts.new_zeros(len(drafts), 1)], 1)
+        p, q = (x.gather(2, tokens[..., None])[:, :-1, 0] for x in (wanted, self.proposals))
+        accepted = _leading(self.thresholds * q < p)
+        at = torch.arange(len(logits), device=logits.device), accepted
+        shortfall = (wanted[at] - self.proposals[at]).clamp_(min=0)
+        # Only rounding rejects a draft whose distribution is nowhere below the trunk's.
+        shortfall = torch.where(shortfall.any(-1, keepdim=True), shortfall, wanted[at])
+        return tokens.scatter_(1, accepted[:, None], _draw(shortfall, self.noise[:, -1])[:, None]), accepted
+
+
+def _draw(weights: Tensor, noise: Tensor) -> Tensor:
+    """The winner of a race of exponential clocks is a sample in proportion to their rates."""
+    return (weights / noise).argmax(-1)
+
+
+def _leading(flags: Tensor) -> Tensor:
+    """How many of each row's flags are set before the first that is not."""
+    return flags.cumprod(1).sum(1)

@@ -1,0 +1,249 @@
+import copy
+import itertools
+import subprocess
+import sys
+from collections import Counter
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+import torch
+from constructed import predictable_model
+from oracles import (
+    DENSE_ERNIE,
+    ERNIE,
+    HY3,
+    DraftOracle,
+    assert_greedy,
+    assert_same_logits,
+    both_families,
+    edit_config,
+    edit_tensors,
+    oracle_logits,
+    random_ids,
+    read_tensors,
+    small_config,
+)
+from torch.testing import assert_close
+
+import hycore
+from hycore.generation.batch import Batch
+from hycore.generation.requests import Request
+from hycore.generation.sampling import Sampler
+from hycore.layers import CacheFormat
+
+
+def with_draft(folder, device="cpu", **options):
+    model = hycore.load(folder, device)
+    hycore.load_draft(model, **options)
+    return model
+
+
+@both_families
+def test_draft_logits_equal_the_reference(checkpoint, draft_oracle, device):
+    model, ids = with_draft(checkpoint, device), random_ids(50)
+    assert_same_logits(model, model.draft_logits(ids), draft_oracle.logits(ids))
+
+
+@pytest.mark.parametrize(
+    ("family", "variant", "zero_first"),
+    [(HY3, "sglang", False), (HY3, "vllm", True), (ERNIE, "sglang", True), (ERNIE, "pretraining", False)],
+)
+def test_each_variant_has_its_wiring(checkpoint, draft_oracle, family, variant, zero_first, device):
+    reference, ids = copy.deepcopy(draft_oracle), random_ids(12)
+    if family == ERNIE:
+        (reference.block if variant == "sglang" else reference.trunk).model.norm = torch.nn.Identity()
+    model = with_draft(checkpoint, device, variant=variant)
+    assert_same_logits(model, model.draft_logits(ids), reference.logits(ids, zero_first=zero_first))
+
+
+@pytest.mark.skipif(find_spec("vllm") is None, reason="needs vLLM")
+@pytest.mark.parametrize("family", [ERNIE])
+def test_the_sglang_variant_equals_the_model_in_vllm(editable, draft_oracle, tmp_path):
+    edit_config(editable, moe_layer_end_index=2)
+    ids, exchange = random_ids(30), tmp_path / "exchange.pt"
+    torch.save((torch.tensor(ids[1:]), draft_oracle.trunk_states(ids[:-1])), exchange)
+    subprocess.run(
+        [sys.executable, Path(__file__).with_name("vllm_draft.py"), editable, exchange], check=True
+    )
+    theirs = torch.load(exchange)
+    assert_close(with_draft(editable, variant="sglang").draft_logits(ids), theirs, rtol=0, atol=1e-4)
+    assert (with_draft(editable).draft_logits(ids) - theirs).abs().max() > 0.1
+
+
+@both_families
+def test_the_layer_can_be_chosen(oracle, draft_oracle, editable):
+    second, ids = DraftOracle(oracle, index=1), random_ids(20)
+    second.add_to(editable)
+    for layer, reference in enumerate([draft_oracle, second]):
+        assert_close(
+            with_draft(editable, layer=layer).draft_logits(ids), reference.logits(ids), rtol=0, atol=1e-4
+        )
+    with pytest.raises(ValueError, match="no tensors of MTP layer 2"):
+        with_draft(editable, layer=2)
+
+
+@pytest.mark.parametrize("family", [ERNIE])
+def test_a_transposed_projection_gives_the_same_drafts(checkpoint, editable, draft_oracle, device):
+    edit_tensors(editable, {"model.mtp_linear_proj.0.weight": draft_oracle.projection.T})
+    assert torch.equal(*(with_draft(x, device).draft_logits([1, 2, 3]) for x in (checkpoint, editable)))
+
+
+@both_families
+def test_the_head_loads_when_asked_for_and_shares_the_vocabulary(editable):
+    edit_config(editable, num_nextn_predict_layers=None)
+    model = hycore.load(editable, "cpu")
+    assert model.draft is None
+    hycore.generate(model, [[1]], 2, draft_tokens=1)
+    assert not any(
+        320 in tensor.shape for name, tensor in model.draft.state_dict().items() if "mlp" not in name
+    )
+
+
+@both_families
+def test_stripped_mtp_tensors_refuse_speculation(editable):
+    drafts = [name for name in read_tensors(editable) if "mtp" in name or "layers.3." in name]
+    edit_tensors(editable, {drafts[0]: None})
+    with pytest.raises(ValueError, match=f"lacks {drafts[0]}"):
+        with_draft(editable)
+    edit_tensors(editable, dict.fromkeys(drafts))
+    model = hycore.load(editable, "cpu")
+    with pytest.raises(ValueError, match=r"draft_tokens needs an MTP head.*no tensors of MTP layer 0"):
+        hycore.generate(model, [[1]], draft_tokens=1)
+    assert len(hycore.generate(model, [[1]], 2)[0].token_ids) == 2
+
+
+@pytest.mark.parametrize("options", [{"variant": "pretraining"}, {"layer": -1}], ids=str)
+def test_a_bad_choice_of_head_is_refused(checkpoint, options):
+    with pytest.raises(ValueError, match=f"^{next(iter(options))} "):
+        with_draft(checkpoint, **options)
+
+
+@both_families
+def test_every_draft_of_every_step_equals_the_reference(saved, family, device):
+    """With only 8 tokens to choose from, chance accepts some drafts and rejects others."""
+    _, folder, reference = saved(family, vocab_size=8)
+    model = with_draft(folder, device)
+    texts = [random_ids(length, 8) for length in (1, 14, 21)]
+    batch = Batch(model, [Request(0, list(text), 100, 3) for text in texts], Sampler(), [], CacheFormat())
+    batch.prefill(chunk_size=10)
+    agreed = []
+    for _ in range(8):
+        for text, (*new, _), (_, *drafts) in zip(
+            texts, batch.report.tolist(), batch.tokens.tolist(), strict=True
+        ):
+            text += [token for token in new if token >= 0]
+            agreed.append(drafts == reference.greedy_drafts(text, 3))
+        batch.decode(width=8)
+    assert sum(agreed) >= len(agreed) * (1 if model.dtype == torch.float32 else 0.6)
+
+
+@pytest.mark.parametrize("drafts", [1, 2, 3, 4])
+@both_families
+def test_greedy_speculation_equals_plain_decoding(saved, family, drafts, device):
+    oracle, folder, _ = saved(family, vocab_size=8)
+    model, prompts = hycore.load(folder, device), [random_ids(length, 8) for length in (1, 2, 15, 16, 17, 40)]
+    outputs = hycore.generate(model, prompts, 24, draft_tokens=drafts, prefill_chunk=32)
+    assert [len(output.token_ids) for output in outputs] == [24] * 6
+    assert_greedy(model, oracle, prompts, outputs)
+    assert 0 < sum(x.drafts_accepted[0] for x in outputs) < sum(x.drafts_checked[0] for x in outputs)
+
+
+class Recorder(Sampler):
+    def verify(self, logits, drafts):
+        self.logits = logits
+        return super().verify(logits, drafts)
+
+
+@pytest.mark.parametrize("accepted", [0, 1, 2, 3])
+def test_rejected_drafts_leave_no_trace_across_a_page_end(oracle, checkpoint, accepted, device):
+    model, sampler, prompt = with_draft(checkpoint, device), Recorder(), random_ids(15)
+    batch = Batch(model, [Request(0, prompt, 60, 3)], sampler, [], CacheFormat())
+    batch.prefill(8192)
+    text = [*prompt, batch.tokens[0, 0].item()]
+    for position in range(min(accepted + 1, 3)):  # the trunk's own choices, and then a wrong one
+        step = batch._step(batch.lengths, 4, 4)
+        best = model.unembed(model(batch.tokens[0], step, batch.cache).normed)[position].argmax()
+        batch.tokens[0, position + 1] = (best + (position == accepted)) % 320
+    batch.decode(4)
+    *new, count = batch.report[0].tolist()
+    assert count == accepted
+    fed = text + new[:accepted] + batch.tokens[0].tolist()
+    batch.decode(4)
+    assert_same_logits(model, sampler.logits[0], oracle_logits(oracle, fed)[-4:])
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+@both_families
+def test_a_constructed_head_is_nearly_always_accepted(family, temperature, device):
+    model, prompts = predictable_model(small_config(family), device), [random_ids(n) for n in range(5, 13)]
+    outputs = hycore.generate(model, prompts, 41, temperature, draft_tokens=4, seed=0)
+    accepted, checked = (
+        torch.tensor([getattr(x, name) for x in outputs]).sum(0)
+        for name in ("drafts_accepted", "drafts_checked")
+    )
+    assert (accepted / checked).min() > 0.8
+    assert checked[0] < 8 * 13  # against 8 * 40 steps without drafts
+    assert outputs[0].acceptance[0] == outputs[0].drafts_accepted[0] / outputs[0].drafts_checked[0]
+
+
+def counting_model(device, **changes):
+    """Its next token is the last plus one, by a margin that no rounding upsets, and so are its drafts."""
+    model = predictable_model(small_config(**changes), device)
+    model.head.weight.copy_(model.embedding.weight.roll(1, 0))
+    return model
+
+
+@pytest.mark.parametrize("count", [1, 2, 3, 4, 5, 6])
+def test_a_stop_token_or_the_limit_cuts_off_accepted_drafts(count, device):
+    model, expected = counting_model(device), list(range(11, 11 + count))
+    stopped, going = hycore.generate(model, [[10], [100]], 9, draft_tokens=3, stop_token_ids=[10 + count])
+    assert (stopped.token_ids, stopped.finish_reason) == (expected, "stop")
+    assert (going.token_ids, going.finish_reason, going.acceptance) == (
+        list(range(101, 110)),
+        "length",
+        [1, 1, 1],
+    )
+    assert hycore.generate(model, [[10]], count, draft_tokens=3)[0].token_ids == expected
+
+
+def test_drafts_stay_inside_the_context(device):
+    model, steps = counting_model(device, max_position_embeddings=64), []
+    for layer in model.layers[0], model.draft.layer:
+        layer.register_forward_pre_hook(lambda _, arguments: steps.append(arguments[1]))
+    for length in 63, 58:
+        (output,) = hycore.generate(model, [list(range(length))], 99, draft_tokens=3, cuda_graphs=False)
+        assert output.token_ids == list(range(length, 65))
+    assert max(step.positions.max() for step in steps) == max(step.slots.max() for step in steps) == 63
+
+
+def test_the_draft_head_follows_an_extended_context(device):
+    scaling = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 64}
+    model = counting_model(device, max_position_embeddings=64, rope_scaling=scaling)
+    (output,) = hycore.generate(model, [list(range(100))], 99, draft_tokens=3)
+    assert (output.token_ids, output.acceptance) == (list(range(100, 129)), [1, 1, 1])
+
+
+@pytest.mark.parametrize("drafts", [0, 2])
+def test_sampled_text_has_the_distribution_of_the_trunk(drafts, device):
+    sizes = {"vocab_size": 4, "num_hidden_layers": 1, "num_attention_heads": 2, "num_nextn_predict_layers": 1}
+    model, samples = hycore.from_config(small_config(DENSE_ERNIE, **sizes), device, seed=3), 3072
+    outputs = hycore.generate(model, [[0, 1]] * samples, 4, 1.5, drafts, seed=0)
+    counts, exact = (
+        Counter(tuple(output.token_ids) for output in outputs),
+        copy.deepcopy(model).to("cpu", torch.float32),
+    )
+    seen, expected = [], []
+    for start in itertools.product(range(4), repeat=3):
+        p = (exact.logits([0, 1, *start])[1:] / 1.5).softmax(-1)
+        expected += (samples * p[range(3), start].prod() * p[3]).tolist()
+        seen += [counts[*start, last] for last in range(4)]
+    seen, expected = torch.tensor(seen), torch.tensor(expected)
+    common = expected >= 5
+    chi_square, cells = ((seen - expected) ** 2 / expected)[common].sum(), common.sum()
+    assert cells > 100
+    assert chi_square < cells + 4.5 * (2 * cells) ** 0.5  # chance passes this once in 20,000 seeds
+    if drafts:
+        assert (
+            0.2 < sum(x.drafts_accepted[0] for x in outputs) / sum(x.drafts_checked[0] for x in outputs) < 0.9
+        )
