@@ -11,7 +11,7 @@ from hycore.reference.fused_experts import linear
 from hycore.reference.numerics import FP8_BLOCK, dynamic_scale, quantize
 
 Scaling = Literal["tensor", "row", "block"]
-TOKEN_MULTIPLE = 4  # cuBLAS wants each group's activation scales to start on 16 bytes
+TOKEN_MULTIPLE = 16  # with several groups, cuBLAS has kernels only for aligned numbers of tokens
 
 
 class Fp8Format(NamedTuple):

@@ -38,7 +38,11 @@ def prefill_attention(
 def _causal(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """All are [1, heads, tokens, D], and the queries stand at the last of the keys' positions."""
     new, total = q.shape[2], k.shape[2]
-    flash = q.is_cuda and can_use_flash_attention(SDPAParams(q, k, v, None, 0.0, False, True))
+    flash = (
+        q.is_cuda
+        and q.shape[3] % 8 == 0
+        and can_use_flash_attention(SDPAParams(q, k, v, None, 0.0, False, True))
+    )
     if new == total and (flash or q.is_cpu):
         preferred = [SDPBackend.CUDNN_ATTENTION] if flash and new >= CUDNN_TOKENS else []
         with sdpa_kernel(preferred + BACKENDS, set_priority=True):

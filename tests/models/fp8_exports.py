@@ -1,5 +1,6 @@
 """Writes a checkpoint again as each FP8 exporter would, and reads the result back in plain PyTorch."""
 
+import json
 import re
 
 import torch
@@ -73,6 +74,16 @@ def dequantized(tensors, module):
         return weight.float()
     scale = tensors.get(f"{module}.weight_scale", tensors.get(f"{module}.weight_scale_inv"))
     return weight.float() * spread(scale, weight)
+
+
+def dequantize_in_place(folder):
+    tensors = read_tensors(folder)
+    changes = {name: None for name in tensors if "_scale" in name}
+    changes |= {x: dequantized(tensors, x.removesuffix(".weight")) for x in tensors if PROJECTION.search(x)}
+    edit_tensors(folder, changes)
+    config = json.loads((folder / "config.json").read_bytes())
+    del config["quantization_config"]
+    (folder / "config.json").write_text(json.dumps(config))
 
 
 def project(tensors, module, x, style):

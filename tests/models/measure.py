@@ -99,9 +99,7 @@ def loading(layers: int = 5, device: str = "cpu", repeats: int = 3):
                 runs = [pool.apply(timed, (read, Path(scratch), device)) for _ in range(repeats)]
                 seconds, peak = map(statistics.median, zip(*runs, strict=True))
                 extra = peak - size * (device == "cpu")
-                print(
-                    f"{read.__name__:12} {size / seconds / 1e9:5.2f} GB/s, {extra / 1e9:.2f} GB more at the peak"
-                )
+                print(f"{read.__name__:12} {size / seconds / 1e9:5.2f} GB/s, {extra / 1e9:.2f} GB extra")
 
 
 def write_shards(folder, config):

@@ -8,6 +8,8 @@ from safetensors.torch import load_file, save_file
 from torch.nn.functional import rms_norm
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from hycore.models import Model
+
 # All widths differ, and the heads do not add up to the hidden size, so that a mix-up cannot fit.
 SMALL = {
     "vocab_size": 320,
@@ -97,18 +99,17 @@ class DraftOracle:
     def logits(self, ids, **options):
         return self.trunk.lm_head(self.states(ids[1:], self.trunk_states(ids[:-1]), **options))
 
-    def greedy_drafts(self, ids, count):
-        next_ids, hidden = ids[1:], self.trunk_states(ids[:-1])
-        for _ in range(count):
-            last = self.states(next_ids, hidden)[-1:]
-            next_ids, hidden = (
-                [*next_ids, self.trunk.lm_head(last).argmax().item()],
-                torch.cat([hidden, last]),
-            )
-        return next_ids[-count:]
+    def chained_logits(self, ids, drafts):
+        """The logits behind each of the drafts that follow `ids`. The head is fed its own output."""
+        hidden = self.trunk_states(ids[:-1])
+        for count in range(len(drafts)):
+            hidden = torch.cat([hidden, self.states(ids[1:] + drafts[:count], hidden)[-1:]])
+        return self.trunk.lm_head(hidden[-len(drafts) :])
 
 
 def oracle_logits(oracle, ids):
+    if isinstance(oracle, Model):
+        return oracle.logits(ids)
     with torch.no_grad():
         return oracle(torch.tensor([ids], device=oracle.device)).logits[0].float().cpu()
 

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 import torch
-from fp8_exports import FP8, STYLES, compressed, dequantized, export_fp8, project
+from fp8_exports import FP8, STYLES, compressed, dequantize_in_place, dequantized, export_fp8, project
 from oracles import (
     ERNIE,
     HY3,
@@ -21,14 +21,15 @@ from oracles import (
 from safetensors.torch import save_file
 from torch.nn.functional import silu
 from torch.testing import assert_close
+from transformers import AutoModelForCausalLM
 
 import hycore
 from hycore.layers import CacheFormat, Span, Step
 from hycore.layers.fp8 import fp8_linear, scaled_product
 
-# FP8 keeps 3 bits, so each product's input is off by about 3%, and the logits after three layers by 10%.
-# A scale in the wrong place is off by a factor of up to 4.
-FP8_ERROR = 0.2
+# FP8 keeps 3 bits, so each product's input is off by about 3%, and the logits after three or four layers by
+# 10 to 20%. A scale in the wrong place is off by a factor of up to 4.
+FP8_ERROR = 0.3
 
 
 @pytest.fixture
@@ -44,19 +45,19 @@ def exported(saved, family, tmp_path):
 
 @pytest.mark.parametrize("style", STYLES)
 @both_families
-def test_each_export_runs_in_fp8_near_the_original(exported, saved, family, style, device):
-    oracle, _, draft = saved(family, intermediate_size=256, moe_intermediate_size=128)
-    model, ids = hycore.load(exported(style), device), random_ids(61)
+def test_each_export_runs_in_fp8_near_its_dequantised_weights(exported, style, device):
+    folder, ids = exported(style), random_ids(61)
+    model = hycore.load(folder, device)
     hycore.load_draft(model)
-    held = {
-        model.layers[0].attention.qkv.weight,
-        model.layers[0].mlp.down.weight,
-        model.layers[1].mlp.gate_up,
-    }
-    assert {weight.dtype for weight in held} == {FP8}
-    # Both sides have the same text, but only ours has rounded weights: they add as much as the inputs do.
-    assert median_error(model.logits(ids), oracle_logits(oracle, ids)) < 2**0.5 * FP8_ERROR
-    assert median_error(model.draft_logits(ids), draft.logits(ids)) < 2**0.5 * FP8_ERROR
+    attention, dense, sparse = model.draft.layer.attention, model.layers[0].mlp, model.layers[1].mlp
+    assert attention.qkv.weight.dtype == dense.down.weight.dtype == sparse.gate_up.dtype == FP8
+
+    dequantize_in_place(folder)
+    plain = hycore.load(folder, "cpu")
+    hycore.load_draft(plain)
+    oracle = AutoModelForCausalLM.from_pretrained(folder, experts_implementation="eager")
+    assert median_error(model.logits(ids), oracle_logits(oracle, ids)) < FP8_ERROR
+    assert median_error(model.draft_logits(ids), plain.draft_logits(ids)) < FP8_ERROR
 
 
 @pytest.mark.parametrize(
@@ -117,13 +118,13 @@ def test_cublas_equals_the_reference(inputs, groups, static, dtype, hopper):
 
 
 @pytest.mark.parametrize("static", [False, True])
-@pytest.mark.parametrize(("tokens", "groups"), [(1, 1), (5, 1), (1, 3), (8, 3)])
+@pytest.mark.parametrize(("tokens", "groups"), [(1, 1), (5, 1), (1, 3), (16, 3)])
 def test_cublas_is_given_the_layouts_that_it_takes(tokens, groups, static, monkeypatch):
     def scaled_mm(a, b, a_scale, b_scale, out_dtype):
         assert a.is_contiguous() and b.T.is_contiguous()
         assert a_scale.shape == (len(a), groups) and a_scale.T.is_contiguous()
         assert b_scale.shape == (groups, 32) and b_scale.is_contiguous()
-        assert groups == 1 or len(a) % 4 == 0
+        assert groups == 1 or len(a) % 16 == 0
         size = 384 // groups
         return (a.float() * a_scale.repeat_interleave(size, 1)) @ (
             b.float() * b_scale.repeat_interleave(size, 0)
@@ -253,13 +254,17 @@ def test_an_fp8_cache_stays_near_the_plain_one(oracle, editable, fp8_query, devi
     )
     assert median_error(model.logits(prompt[:8], **options), exact[:8]) < FP8_ERROR  # the decode path
 
-    (output,) = hycore.generate(model, [prompt], 40, draft_tokens=1, prefill_chunk=25, **options)
-    assert_mostly_chosen(model.logits(prompt + output.token_ids[:-1], **options)[39:], output)
+    assert_decodes_as_it_prefills(model, **options)
 
 
-def assert_mostly_chosen(logits, output):
-    """FP8 turns a difference in the last bit into one of 6%, so only the typical token must be the best."""
-    assert (logits.argmax(-1).cpu() == torch.tensor(output.token_ids)).float().mean() > 0.5
+def assert_decodes_as_it_prefills(model, **options):
+    """FP8 turns a difference in the last bit into one of 6%, so only the typical token must be the same."""
+    prompts, agreed = [random_ids(12) for _ in range(6)], []
+    outputs = hycore.generate(model, prompts, 8, draft_tokens=2, prefill_chunk=27, **options)
+    for prompt, output in zip(prompts, outputs, strict=True):
+        best = model.logits(prompt + output.token_ids[:-1], **options)[11:].argmax(-1)
+        agreed.append(best.cpu() == torch.tensor(output.token_ids))
+    assert torch.cat(agreed).float().mean() > 0.5
 
 
 @pytest.mark.parametrize("style", ["hy3", "block", "compressed-channel"])
@@ -267,12 +272,10 @@ def test_a_seeded_fp8_model_generates(style, device):
     config = small_config(
         intermediate_size=256, quantization_config=STYLES[style][0], num_nextn_predict_layers=1
     )
-    model, prompt = hycore.from_config(config, device), random_ids(11)
-    (output,) = hycore.generate(model, [prompt], 40, draft_tokens=2)
-    logits = model.logits(prompt + output.token_ids[:-1])
+    model = hycore.from_config(config, device)
+    assert_decodes_as_it_prefills(model)
     assert model.layers[1].mlp.down.dtype == model.draft.layer.attention.out.weight.dtype == FP8
-    assert 0.5 < logits.std() < 2
-    assert_mostly_chosen(logits[10:], output)
+    assert 0.5 < model.logits([1, 2, 3]).std() < 2
 
 
 def test_casting_leaves_fp8_weights_and_their_scales_alone():

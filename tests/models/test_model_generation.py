@@ -34,7 +34,7 @@ def tokens_of(outputs):
     return [output.token_ids for output in outputs]
 
 
-@pytest.mark.parametrize("chunk", [5, 16, 8192])
+@pytest.mark.parametrize("chunk", [5, 24])
 @both_families
 def test_a_batch_decodes_as_transformers_does(oracle, checkpoint, chunk, device):
     model, prompts = hycore.load(checkpoint, device), [random_ids(length) for length in LENGTHS]

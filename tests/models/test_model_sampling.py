@@ -16,8 +16,8 @@ def test_probabilities_equal_those_of_transformers(top_k, top_p, device):
 
 @pytest.mark.parametrize("sampling", [Sampling(1.0), Sampling(0.8, top_k=4, top_p=0.9)], ids=["plain", "cut"])
 def test_verified_drafts_have_the_distribution_of_the_trunk(sampling, device):
-    rows, trunk = 100_000, torch.randn(3, 6, device=device)
-    head = trunk + torch.randn(3, 6, device=device)
+    rows, trunk = 100_000, torch.randn(3, 6).to(device)
+    head = trunk + torch.randn(3, 6).to(device)
     sampler = RandomSampler(sampling, rows, 2, 6, torch.Generator(device).manual_seed(0))
     sampler.refresh()
     drafts = torch.stack([sampler.draft(head[i].expand(rows, 6), i) for i in range(2)], 1)

@@ -1,7 +1,7 @@
 """Runs vLLM's ERNIE draft model on the CPU: `vllm_draft.py CHECKPOINT FILE`.
 
-FILE holds the next tokens and the trunk's hidden states, and is overwritten with the logits. vLLM's CUDA build
-has no CPU attention, so SDPA stands in for that one module. This sets process-wide state, hence a script.
+FILE holds the next tokens and the trunk's hidden states, and is overwritten with the logits. vLLM's CUDA
+build has no CPU attention, so SDPA stands in for that module. It is a script as it sets process-wide state.
 """
 
 import os
