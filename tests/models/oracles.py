@@ -134,6 +134,12 @@ def assert_same_logits(model, logits, exact):
         assert median_error(logits, exact) < 0.04
 
 
+def assert_same_function(model, ours, exact):
+    """On several sequences, since through attention one flipped expert moves all later tokens of one."""
+    sequences = [random_ids(length) for length in (5, 9, 10, 11, 12, 13, 14, 18)]
+    assert_same_logits(model, *(torch.cat([logits(ids) for ids in sequences]) for logits in (ours, exact)))
+
+
 def assert_greedy(model, oracle, prompts, outputs):
     """Each token is the oracle's choice after the same text. In 16 bits a near tie may go either way."""
     agreed = torch.cat([

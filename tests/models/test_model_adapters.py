@@ -4,7 +4,7 @@ import pytest
 import torch
 from fp8_exports import export_fp8
 from oracles import (
-    assert_same_logits,
+    assert_same_function,
     both_families,
     edit_config,
     median_error,
@@ -49,11 +49,10 @@ def train(oracle, folder, recipe="q-and-v"):
 @pytest.mark.parametrize("recipe", RECIPES)
 @both_families
 def test_a_merged_adapter_equals_peft(oracle, checkpoint, recipe, tmp_path, device):
-    ids = random_ids(40)
-    expected = oracle_logits(train(oracle, tmp_path, recipe), ids)
-    assert median_error(oracle_logits(oracle, ids), expected) > 0.1
+    tuned, ids = train(oracle, tmp_path, recipe), random_ids(12)
+    assert median_error(oracle_logits(oracle, ids), oracle_logits(tuned, ids)) > 0.1
     model = hycore.load(checkpoint, device, adapter=tmp_path)
-    assert_same_logits(model, model.logits(ids), expected)
+    assert_same_function(model, model.logits, lambda ids: oracle_logits(tuned, ids))
 
 
 def write_adapter(folder, factors):

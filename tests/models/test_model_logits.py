@@ -5,6 +5,7 @@ import torch
 from oracles import (
     DENSE_ERNIE,
     ERNIE,
+    assert_same_function,
     assert_same_logits,
     both_families,
     edit_config,
@@ -63,9 +64,11 @@ def test_scaled_rope_equals_transformers(family, scaling, tmp_path, device):
 
 
 def test_embeddings_can_stand_in_for_ids(oracle, checkpoint, device):
-    model, embeds = hycore.load(checkpoint, device), torch.randn(30, 128).bfloat16().float()
-    assert_same_logits(
-        model, model.logits(inputs_embeds=embeds), oracle(inputs_embeds=embeds[None]).logits[0]
+    model, embeds = hycore.load(checkpoint, device), torch.randn(320, 128).bfloat16().float()
+    assert_same_function(
+        model,
+        lambda rows: model.logits(inputs_embeds=embeds[rows]),
+        lambda rows: oracle(inputs_embeds=embeds[rows][None]).logits[0],
     )
     for arguments in {"inputs_embeds": embeds[None]}, {"inputs_embeds": embeds, "token_ids": [1]}, {}:
         with pytest.raises(ValueError, match="inputs_embeds"):

@@ -15,6 +15,7 @@ from oracles import (
     HY3,
     DraftOracle,
     assert_greedy,
+    assert_same_function,
     assert_same_logits,
     both_families,
     edit_config,
@@ -41,8 +42,8 @@ def with_draft(folder, device="cpu", **options):
 
 @both_families
 def test_draft_logits_equal_the_reference(checkpoint, draft_oracle, device):
-    model, ids = with_draft(checkpoint, device), random_ids(50)
-    assert_same_logits(model, model.draft_logits(ids), draft_oracle.logits(ids))
+    model = with_draft(checkpoint, device)
+    assert_same_function(model, model.draft_logits, draft_oracle.logits)
 
 
 @pytest.mark.parametrize(
@@ -50,11 +51,11 @@ def test_draft_logits_equal_the_reference(checkpoint, draft_oracle, device):
     [(HY3, "sglang", False), (HY3, "vllm", True), (ERNIE, "sglang", True), (ERNIE, "pretraining", False)],
 )
 def test_each_variant_has_its_wiring(checkpoint, draft_oracle, family, variant, zero_first, device):
-    reference, ids = copy.deepcopy(draft_oracle), random_ids(12)
+    reference = copy.deepcopy(draft_oracle)
     if family == ERNIE:
         (reference.block if variant == "sglang" else reference.trunk).model.norm = torch.nn.Identity()
     model = with_draft(checkpoint, device, variant=variant)
-    assert_same_logits(model, model.draft_logits(ids), reference.logits(ids, zero_first=zero_first))
+    assert_same_function(model, model.draft_logits, lambda ids: reference.logits(ids, zero_first=zero_first))
 
 
 @pytest.mark.skipif(find_spec("vllm") is None, reason="needs vLLM")
@@ -136,22 +137,26 @@ class Recorder(Sampler):
 
 
 @both_families
-def test_both_caches_stay_right_whatever_is_rejected(oracle, checkpoint, draft_oracle, device):
-    """Each request starts at the end of a page, and in turn accepts 0, 1, 2 and 3 of its 3 drafts."""
-    model, sampler, texts = with_draft(checkpoint, device), Recorder(), [random_ids(15) for _ in range(4)]
+def test_both_caches_stay_right_whatever_is_rejected(saved, family, device):
+    """Each request starts at the end of a page, and in turn accepts 0, 1, 2 or 3 of its 3 drafts."""
+    # With every expert chosen none can flip, which along a chain of drafts would happen to half the tokens.
+    oracle, checkpoint, draft_oracle = saved(
+        family, **{"num_experts_per_tok" if family == HY3 else "moe_k": 12}
+    )
+    model, sampler, texts = with_draft(checkpoint, device), Recorder(), [random_ids(15) for _ in range(8)]
     batch = Batch(model, [Request(0, list(text), 60, 3) for text in texts], sampler, [], CacheFormat())
     batch.prefill(chunk_size=22)
     heads, trunks = [], []
-    for turn in range(4):
+    for turn in range(3):
         drafts, draft_logits = batch.tokens[:, 1:].tolist(), torch.stack([*sampler.draft_logits.values()], 1)
         for text, (*new, _) in zip(texts, batch.report.tolist(), strict=True):
             text += [token for token in new if token >= 0]
-        sampler.accepting = [(turn + row) % 4 for row in range(4)]
+        sampler.accepting = [(turn + row) % 4 for row in range(8)]
         batch.decode(width=4)
         for row, text in enumerate(texts):
             heads.append((draft_logits[row], draft_oracle.chained_logits(text, drafts[row])))
             trunks.append((sampler.trunk_logits[row], oracle_logits(oracle, text + drafts[row])[-4:]))
-    assert batch.lengths.tolist() == [15 + 1 + 2 + 3 + 4] * 4
+    assert batch.lengths.tolist() == [15 + 3 + 6 - (row + 3) % 4 for row in range(8)]
     for pairs in heads, trunks:
         assert_same_logits(model, *map(torch.stack, zip(*pairs, strict=True)))
 
