@@ -8,25 +8,22 @@ aoti_torch_get_current_cuda_stream(int32_t device, void** stream);
 
 namespace hycore {
 
-Call::Call(const Tensor& first, bool may_launch) : first_(first) {
+Call::Call(const Tensor& first, bool may_launch) : device_(first.get_device_index()) {
   if (!may_launch || !first.is_cuda()) return;
-  gpu_ = describe_gpu(first.get_device_index());
+  gpu_ = describe_gpu(device_);
   if (!gpu_.hopper) return;
   if (!aoti_torch_get_current_cuda_stream)
     throw std::runtime_error("hycore: torch's CUDA library is not loaded");
-  guard_.emplace(gpu_.index);
+  if (torch::stable::accelerator::getCurrentDeviceIndex() != device_) guard_.emplace(device_);
   TORCH_ERROR_CODE_CHECK(
       aoti_torch_get_current_cuda_stream(gpu_.index, reinterpret_cast<void**>(&gpu_.stream)));
 }
 
 Argument Call::operator()(const char* name, const Tensor& tensor) const {
-  auto place = [](const Tensor& t) { return std::pair(t.is_cpu(), t.get_device_index()); };
-  if (place(tensor) != place(first_)) {
-    auto where = [](const Tensor& t) {
-      return t.is_cpu() ? "the CPU" : "GPU " + std::to_string(t.get_device_index());
-    };
-    require(false, name, " must be on ", where(first_), " like the first argument, but is on ",
-            where(tensor));
+  if (const int device = tensor.get_device_index(); device != device_) {
+    auto where = [](int index) { return index < 0 ? "the CPU" : "GPU " + std::to_string(index); };
+    require(false, name, " must be on ", where(device_), " like the first argument, but is on ",
+            where(device));
   }
   return {name, &tensor, launches()};
 }

@@ -21,7 +21,7 @@ class Call {
   // `first` is the operator's first argument, which decides the device.
   Call(const Tensor& first, bool may_launch);
 
-  bool launches() const { return guard_.has_value(); }
+  bool launches() const { return gpu_.hopper; }
   const Gpu& gpu() const { return gpu_; }
 
   // Names an argument, and checks that it is on the call's device.
@@ -32,7 +32,7 @@ class Call {
   Tensor empty(Shape shape, Dtype dtype) const;
 
  private:
-  const Tensor& first_;
+  const int device_;  // the GPU's index, or -1 for the CPU
   Gpu gpu_{};
   std::optional<torch::stable::accelerator::DeviceGuard> guard_;
 };

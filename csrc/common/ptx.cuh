@@ -224,6 +224,12 @@ __device__ inline void tma_load(uint32_t shared, const CUtensorMap& map, Barrier
 
 using TmaCoordinates = std::array<int, 5>;
 
+__device__ inline void tma_prefetch(const CUtensorMap& map, const TmaCoordinates& at) {
+  asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(&map),
+               "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4])
+               : "memory");
+}
+
 __device__ inline void tma_load(uint32_t shared, const CUtensorMap& map, Barrier full,
                                 const TmaCoordinates& at, Eviction eviction) {
   asm volatile(

@@ -7,9 +7,10 @@ namespace {
 
 template <int kBatch>  // rounds of 32 picks
 __global__ void __launch_bounds__(32 * Sorter::kMaxWarps)
-    dispatch_kernel(const __grid_constant__ DispatchParams p, const int per_warp) {
-  const Sorter sorter(p);
-  const int first = sorter.warp() * per_warp, last = min(first + per_warp, p.tokens * p.picks_per_token());
+    dispatch_kernel(const __grid_constant__ DispatchParams p, const int per_warp, const bool lines_up) {
+  const Sorter sorter(p, kBatch > 1 && lines_up);
+  const int picks = p.tokens * p.picks_per_token(), per_block = per_warp * (blockDim.x / 32);
+  const int first = sorter.warp() * per_warp, last = min(first + per_warp, picks);
   take_turn();
 
   int bins[kBatch];
@@ -47,19 +48,22 @@ __global__ void __launch_bounds__(32 * Sorter::kMaxWarps)
       if (base + 32 * i < last) sorter.place(pick(base, i), bins[i], pick(base, i) < last);
     }
   }
-  sorter.finish();
+  sorter.finish(min(per_block, picks - int(blockIdx.x) * per_block));
 }
 
 }  // namespace
 
 void dispatch(const DispatchParams& p, const Gpu& gpu) {
   const int rounds = ceil_div(p.tokens * p.picks_per_token(), 32);
-  const Grid grid = Sorter::grid(p, rounds, gpu);
+  Grid grid = Sorter::grid(p, rounds, gpu);
   const int each = ceil_div(rounds, grid.cluster * grid.threads / 32);
-  const auto launcher = each <= 1   ? launch<dispatch_kernel<1>, DispatchParams, int>
-                        : each <= 4 ? launch<dispatch_kernel<4>, DispatchParams, int>
-                                    : launch<dispatch_kernel<8>, DispatchParams, int>;
-  launcher(grid, gpu, p, 32 * each);
+  const int64_t line_bytes = Sorter::line_up_bytes(int64_t(each) * grid.threads);
+  const bool lines_up = each > 1 && grid.shared_bytes + line_bytes <= kMaxSharedBytes - kSystemSharedBytes;
+  if (lines_up) grid.shared_bytes += line_bytes;
+  const auto launcher = each <= 1   ? launch<dispatch_kernel<1>, DispatchParams, int, bool>
+                        : each <= 4 ? launch<dispatch_kernel<4>, DispatchParams, int, bool>
+                                    : launch<dispatch_kernel<8>, DispatchParams, int, bool>;
+  launcher(grid, gpu, p, 32 * each, lines_up);
 }
 
 }  // namespace hycore

@@ -5,6 +5,9 @@
 // lanes. Blocks read each other's totals through distributed shared memory, so the sort needs no scratch in
 // global memory and nothing zeroed beforehand. Skipped picks go to a last bin, after all the experts.
 //
+// A cluster sits behind one port of the crossbar, which scattered stores soon fill. So a block with many
+// picks first lines them up in shared memory, where each expert's become one run of adjacent stores.
+//
 // Every thread calls the constructor, `count` for each of its picks, `scan`, `place` and `finish`, in that
 // order.
 #pragma once
@@ -25,15 +28,20 @@ class Sorter {
     int blocks = warps <= kMaxWarps ? 1 : std::min(ceil_div(warps, kMinWarps), kMaxCluster);
     while (blocks > 1 && resident_clusters(gpu, blocks) == 0) --blocks;
     const int each = ceil_div(warps, blocks) <= kMinWarps ? kMinWarps : kMaxWarps;
-    return {blocks, 32 * each, (p.experts + 1) * int(each * sizeof(Cell) + sizeof(int)), blocks};
+    return {blocks, 32 * each, (p.experts + 1) * int(each * sizeof(Cell) + 2 * sizeof(int)), blocks};
   }
 
+  // The shared memory, beyond the grid's, that lining up a block's picks takes.
+  static int64_t line_up_bytes(int64_t picks) { return picks * sizeof(int2); }
+
   // Touches only shared memory, so it can run before the previous kernel has finished.
-  __device__ explicit Sorter(const DispatchParams& p)
-      : p_(p), bins_(p.experts + 1), warps_(blockDim.x / 32), warp_(warp_index()) {
+  __device__ explicit Sorter(const DispatchParams& p, bool lines_up = false)
+      : p_(p), lines_up_(lines_up), bins_(p.experts + 1), warps_(blockDim.x / 32), warp_(warp_index()) {
     extern __shared__ Cell sorter_cells[];
     cells_ = sorter_cells;                                      // [warps][bins]
     totals_ = reinterpret_cast<int*>(cells_ + warps_ * bins_);  // [bins]
+    shifts_ = totals_ + bins_;                                  // [bins]: from a place in the line to the row
+    line_ = reinterpret_cast<int2*>(shifts_ + bins_);           // rows and picks
     for (int bin = lane_index(); bin < bins_; bin += 32) cell(warp_, bin) = {};
     __syncwarp();
   }
@@ -55,15 +63,22 @@ class Sorter {
     __syncwarp();
     if (live) {
       if (before == 0) own = {seen.count + __popc(seen.lanes), 0};
-      p_.order[row] = pick;
+      if (lines_up_) {
+        line_[row - shifts_[bin]] = {row, pick};
+      } else {
+        p_.order[row] = pick;
+      }
       p_.inverse[pick] = bin < p_.experts ? row : -1;
     }
     __syncwarp();
   }
 
-  // A block's shared memory must outlive its readers.
-  __device__ void finish() const {
-    if (gridDim.x > 1) cluster_wait();
+  __device__ void finish(int block_picks = 0) const {
+    if (lines_up_) {
+      __syncthreads();
+      for (int i = threadIdx.x; i < block_picks; i += blockDim.x) p_.order[line_[i].x] = line_[i].y;
+    }
+    if (gridDim.x > 1) cluster_wait();  // a block's shared memory must outlive its readers
   }
 
  private:
@@ -76,7 +91,7 @@ class Sorter {
 
   template <int kWarps>
   __device__ void scan() const {
-    __shared__ int2 warp_sums[kMaxWarps];
+    __shared__ int3 warp_sums[kMaxWarps];
     const int lane = lane_index();
     __syncthreads();
     if (gridDim.x > 1) {
@@ -89,33 +104,35 @@ class Sorter {
       cluster_share();
     }
 
-    int2 carry = {};  // rows, and blocks of rows
+    int3 carry = {};  // rows, blocks of rows, and this block's own picks
     for (int base = 0; base < bins_; base += 32 * kWarps) {
       const int bin = base + threadIdx.x, busy_warps = min(ceil_div(bins_ - base, 32), kWarps);
-      int counts[kWarps], rows = 0, in_earlier_blocks = 0;
+      int counts[kWarps], own = 0, rows = 0, in_earlier_blocks = 0;
       if (bin < bins_) {
 #pragma unroll
-        for (int warp = 0; warp < kWarps; ++warp) rows += counts[warp] = cell(warp, bin).count;
-        if (gridDim.x > 1) rows = gather_totals(bin, in_earlier_blocks);
+        for (int warp = 0; warp < kWarps; ++warp) own += counts[warp] = cell(warp, bin).count;
+        rows = gridDim.x > 1 ? gather_totals(bin, in_earlier_blocks) : own;
       }
       const int blocks = p_.list.blocks && bin < p_.experts ? ceil_div(unsigned(rows), p_.list.max_rows) : 0;
-      int2 sum = {rows, blocks};
+      int3 sum = {};
       if (warp_ < busy_warps) {
-        sum = {prefix_sum(rows), prefix_sum(blocks)};
+        sum = {prefix_sum(rows), prefix_sum(blocks), lines_up_ ? prefix_sum(own) : 0};
         if (lane == 31) warp_sums[warp_] = sum;
       }
       __syncthreads();
 
-      const int2 other = lane < busy_warps ? warp_sums[lane] : int2{};
+      const int3 other = lane < busy_warps ? warp_sums[lane] : int3{};
       auto sum_below = [&](int limit) {
-        return int2{carry.x + __reduce_add_sync(kAllLanes, lane < limit ? other.x : 0),
-                    carry.y + __reduce_add_sync(kAllLanes, lane < limit ? other.y : 0)};
+        auto total = [&](int value) { return __reduce_add_sync(kAllLanes, lane < limit ? value : 0); };
+        return int3{carry.x + total(other.x), carry.y + total(other.y),
+                    lines_up_ ? carry.z + total(other.z) : 0};
       };
-      const int2 earlier = sum_below(warp_);
+      const int3 earlier = sum_below(warp_);
       carry = sum_below(32);
       if (bin < bins_) {
         const int first_row = earlier.x + sum.x - rows;
         int next = first_row + in_earlier_blocks;
+        if (lines_up_) shifts_[bin] = next - (earlier.z + sum.z - own);
 #pragma unroll
         for (int warp = 0; warp < kWarps; next += counts[warp++]) cell(warp, bin).count = next;
         if (blockIdx.x == 0) {
@@ -154,9 +171,11 @@ class Sorter {
   }
 
   const DispatchParams& p_;
+  const bool lines_up_;
   const int bins_, warps_, warp_;
   Cell* cells_;
-  int* totals_;
+  int *totals_, *shifts_;
+  int2* line_;
 };
 
 }  // namespace hycore

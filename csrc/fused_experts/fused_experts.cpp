@@ -19,11 +19,15 @@ namespace {
 constexpr int kMaxChunkTokens = 16384;
 constexpr int64_t kMostlyInL2 = 64 << 20;  // bytes
 
+double mean_rows(const DispatchParams& picks, int tokens) {
+  return double(tokens) * picks.top_k /
+         (picks.expert_map.data ? picks.mapped_ids : picks.experts - picks.shared_experts);
+}
+
 // The most rows in a block: enough for nearly every expert to read its weights once, and otherwise as few as
 // can be, since each takes room from the weights in the ring.
 int choose_max_rows(const DispatchParams& picks, int tokens) {
-  const int choices = picks.expert_map.data ? picks.mapped_ids : picks.experts - picks.shared_experts;
-  const double mean = double(tokens) * picks.top_k / choices;
+  const double mean = mean_rows(picks, tokens);
   const double most = std::min<double>(tokens, mean + 4 * std::sqrt(mean) + 4);
   for (int rows : {8, 16, 32, kMaxDecodeRows, 128}) {
     if (most <= rows) return rows;
@@ -132,6 +136,7 @@ class Chain {
         // Decoding in FP8 is the one case that measures slower for it.
         .hands_over =
             !hidden_fp8_.columns && (p_.down.type != Type::kFP8 || picks.list.max_rows > kMaxDecodeRows),
+        .likely_dense = mean_rows(picks, tokens) >= 2 && picks.list.max_rows < kMaxPrefillRows,
     };
     if (x_fp8_.columns) quantize_input(up, x_fp8_, tokens, nullptr, gpu);
     project(up, gpu);

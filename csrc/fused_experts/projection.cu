@@ -31,6 +31,10 @@ void launch_config(const Projection& projection, const Gpu& gpu) {
   const bool read_once = C::kGated ? p.list.max_rows < kMaxPrefillRows : !C::kPrefill;
   p.eviction = read_once ? Eviction::kFirst : Eviction::kNormal;
 
+  constexpr int kWarmBytes = 24 << 20;
+  p.warm_steps =
+      p.likely_dense ? std::min(p.steps, kWarmBytes / (C::kBlocksPerSm * gpu.sms * C::kWeightBytes)) : 0;
+
   static_assert(sizeof(Shared) <= kTileAlignment);
   const int room = kSmSharedBytes / C::kBlocksPerSm - kSystemSharedBytes - kTileAlignment;
   const int stage_needs = p.stage_bytes + C::kBlockScaled * p.list.max_rows * sizeof(float);
@@ -42,18 +46,20 @@ void launch_config(const Projection& projection, const Gpu& gpu) {
 
 template <class T, bool kBlockScaled = false>
 void launch_format(const Projection& p, const Gpu& gpu) {
-  const bool prefill = p.list.max_rows > kMaxDecodeRows;
+  constexpr int kTiles = kBlockScaled ? 1 : 2;  // block scales need the registers for a second set of sums
+  const bool decodes = p.list.max_rows <= kMaxDecodeRows;
   if (!p.gated) {
-    return prefill ? launch_config<Config<T, false, kBlockScaled, 2>>(p, gpu)
-                   : launch_config<Config<T, false, kBlockScaled, 1>>(p, gpu);
+    return decodes ? launch_config<Config<T, false, kBlockScaled, 1, kTiles>>(p, gpu)
+                   : launch_config<Config<T, false, kBlockScaled, 2, kTiles>>(p, gpu);
   }
-  if (!prefill) return launch_config<Config<T, true, kBlockScaled, 1>>(p, gpu);
-  if constexpr (!kBlockScaled) {  // the narrower tile loads more for each product, so it must save more than
-                                  // a little
+  // In decoding these tiles are few and long, so they are kept low, to reach more SMs.
+  if (decodes) return launch_config<Config<T, true, kBlockScaled, 1, 1>>(p, gpu);
+  if constexpr (!kBlockScaled) {
+    // A tile of 96 channels loads more for each product than one of 128, so it must save more than a little.
     if (1.1 * round_up(p.channels, 96) < round_up(p.channels, 128))
-      return launch_config<Config<T, true, false, 3>>(p, gpu);
+      return launch_config<Config<T, true, false, 3, 1>>(p, gpu);
   }
-  launch_config<Config<T, true, kBlockScaled, 2>>(p, gpu);
+  launch_config<Config<T, true, kBlockScaled, 2, kTiles>>(p, gpu);
 }
 
 }  // namespace

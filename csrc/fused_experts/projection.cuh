@@ -23,20 +23,17 @@ constexpr int kMaxStages = 16;
 constexpr int kQueueSlots = 4;
 constexpr int kGatherRows = 64;
 
-// Decoding has one group of consumers, and two blocks to an SM. Prefill has two groups, or three for widths
-// that are multiples of 96 rather than 128.
-template <class Element, bool kGated_, bool kBlockScaled_, int kGroups_>
+// Decoding has one group of consumers and two blocks to an SM; prefill has more groups, and one block.
+template <class Element, bool kGated_, bool kBlockScaled_, int kGroups_, int kTiles_>
 struct Config {
   using T = Element;
-  static constexpr int kGroups = kGroups_;
+  static constexpr int kGroups = kGroups_;  // of consumers
+  static constexpr int kTiles = kTiles_;    // of weights, for each group
   static constexpr bool kGated = kGated_, kBlockScaled = kBlockScaled_, kPrefill = kGroups > 1;
   static constexpr bool kFP8 = std::is_same_v<T, fp8>;
 
   static constexpr int kMaxRows = kPrefill ? kMaxPrefillRows : kMaxDecodeRows,
                        kFewestRows = kPrefill ? 16 : 8;
-  // Weight tiles for each group. Block scales need the registers for a second set of sums; and in decoding,
-  // the few long tiles of the first projection are kept small so that they reach more SMs.
-  static constexpr int kTiles = kBlockScaled || (kGated && kGroups != 2) ? 1 : 2;
   static constexpr int kProducerRegisters = kBlockScaled || kGroups == 3 ? 56 : 40;
   static constexpr int kConsumerRegisters = (512 - kProducerRegisters) / kGroups / 8 * 8;
   static constexpr int kConsumers = 4 * kGroups, kGatherers = kMaxRows / kGatherRows;  // warps
@@ -53,6 +50,7 @@ struct Params : Projection {
   CUtensorMap maps[2];  // one for each weight tile
   int channel_tiles, steps, stages, stage_bytes;
   Eviction eviction;
+  int warm_steps;  // of its likely first tile, which a block prefetches into L2 while the picks are sorted
 };
 
 struct alignas(16) Tile {
@@ -107,17 +105,21 @@ __device__ inline int source_row(const Params& p, int row) {
 }
 
 template <class C>
+__device__ TmaCoordinates weights_at(int expert, unsigned channel, int step) {
+  return {int(step * (kSwizzleBytes / sizeof(typename C::T))), 0, 0, int(channel / C::kWarpChannels), expert};
+}
+
+template <class C>
 __device__ void load_weights(const Params& p, Pipeline& pipe, const Tile& tile) {
-  const int first_warp = unsigned(tile.channel) / C::kWarpChannels;
   for (int step = 0; step < p.steps; ++step, pipe.at.advance(p.stages)) {
-    const int slot = pipe.at.slot, column = step * (kSwizzleBytes / sizeof(typename C::T));
+    const int slot = pipe.at.slot;
     pipe.empty[slot].wait(pipe.at.parity ^ 1);
     if (elected()) {
       pipe.full[slot].arrive_expecting(C::kWeightBytes);
 #pragma unroll
       for (int i = 0; i < C::kTiles; ++i) {
         tma_load(pipe.ring + slot * p.stage_bytes + i * C::kTileBytes, p.maps[i], pipe.full[slot],
-                 {column, 0, 0, first_warp, tile.expert}, p.eviction);
+                 weights_at<C>(tile.expert, tile.channel, step), p.eviction);
       }
     }
   }
@@ -127,6 +129,12 @@ __device__ void load_weights(const Params& p, Pipeline& pipe, const Tile& tile) 
 template <class C>
 __device__ void schedule(const Params& p, Pipeline pipe) {
   if (lane_index() < C::kTiles) prefetch_tensor_map(p.maps[lane_index()]);
+  if (C::kGated && lane_index() < p.warm_steps && blockIdx.x / p.channel_tiles < p.experts) {
+    const TmaCoordinates guess = weights_at<C>(blockIdx.x / p.channel_tiles,
+                                               blockIdx.x % p.channel_tiles * C::kChannels, lane_index());
+    for (int i = 0; i < C::kTiles; ++i) tma_prefetch(p.maps[i], guess);
+  }
+  __syncwarp();
   if (!p.list_is_old) await_predecessor();
 
   // Short tiles draw the next ticket at once, to hide its latency. Long ones draw late, to balance the load.

@@ -28,6 +28,7 @@ struct Projection {
   // The gated product counts each block's finished channels. The next kernel, the other product, then starts
   // on finished blocks while the last ones are still in the making.
   bool hands_over;
+  bool likely_dense;  // the list probably has one block for each expert
 };
 
 void project(const Projection& projection, const Gpu& gpu);
