@@ -18,8 +18,8 @@ namespace hycore {
 namespace {
 
 constexpr int kMaxStages = 8;
-constexpr int kMaxSplits = 8;
-constexpr int kDepth = 64;  // of a stage
+constexpr int kSumBatch = 8;  // loads from other blocks in flight
+constexpr int kDepth = 64;    // of a stage
 
 // Split weights need twice the sums, and so get the registers of a smaller block.
 HYCORE_HOST_DEVICE constexpr int max_warpgroups(bool split) { return split ? 3 : 4; }
@@ -173,12 +173,17 @@ __global__ void __launch_bounds__(max_warpgroups(!std::is_same_v<X, W>) * kWarpg
   for (int i = begin * quads + threadIdx.x; i < end * quads; i += blockDim.x) {
     const int token = i / quads, expert = i % quads * 4;
     float4* own = reinterpret_cast<float4*>(block_sums + token * pitch + expert);
-    float4 parts[kMaxSplits], total = {};
+    float4 total = {};
+#pragma unroll 1
+    for (int first = 0; first < p.splits; first += kSumBatch) {
+      float4 parts[kSumBatch];
 #pragma unroll
-    for (int r = 0; r < kMaxSplits; ++r) parts[r] = r < p.splits ? load_from_block(own, r) : float4{};
+      for (int r = 0; r < kSumBatch; ++r)
+        parts[r] = first + r < p.splits ? load_from_block(own, first + r) : float4{};
 #pragma unroll
-    for (const float4& part : parts)
-      total.x += part.x, total.y += part.y, total.z += part.z, total.w += part.w;
+      for (const float4& part : parts)
+        total.x += part.x, total.y += part.y, total.z += part.z, total.w += part.w;
+    }
     if (!p.logits) {
       *own = total;
     } else if (first_expert + expert < s.experts) {
@@ -208,14 +213,14 @@ Tiling choose_tiling(const Gate& gate, const Selection& s, const Gpu& gpu) {
   const int expert_tiles = ceil_div(s.experts, kMmaRows);
   const bool split = gate.weight.type != gate.x.type;
   auto splits = [&](int clusters) {
-    int count = std::min(kMaxSplits, ceil_div(gate.hidden, kDepth));
+    int count = std::min(kMaxCluster, ceil_div(gate.hidden, kDepth));
     while (count > 1 && resident_clusters(gpu, count) < clusters) --count;
     return count;
   };
-  // The smallest tile that still lets the depth be split widely.
+  // The smallest tile that still lets the depth be split eight ways.
   for (int tokens : {16, 64}) {
     const int clusters = ceil_div(s.tokens, tokens) * expert_tiles;
-    if (clusters * kMaxSplits <= gpu.sms) return {tokens, 1, splits(clusters), false};
+    if (clusters * 8 <= gpu.sms) return {tokens, 1, splits(clusters), false};
   }
   const int passes = ceil_div(expert_tiles, max_warpgroups(split));
   const int tokens = ceil_div(s.tokens, 64) * passes <= gpu.sms / 2 ? 64 : max_tokens(split);
