@@ -15,6 +15,7 @@ from .case import Call
 
 WARM_REPLAYS, FEWEST_REPLAYS, MOST_REPLAYS = 2, 5, 15
 ENOUGH_MS = 50
+SETTLE_S = 0.05
 EAGER_CALLS = 15
 
 
@@ -49,6 +50,8 @@ def _graph_us(calls: Sequence[Call]) -> float:
         end.synchronize()
         return start.elapsed_time(end)
 
+    # A capture hands cached memory back to the driver, and for some milliseconds after that memory is slower.
+    time.sleep(SETTLE_S)
     once = min(replay_ms() for _ in range(WARM_REPLAYS))
     replays = min(max(int(ENOUGH_MS / once), FEWEST_REPLAYS), MOST_REPLAYS)
     return statistics.median(replay_ms() for _ in range(replays)) * 1000 / len(calls)
