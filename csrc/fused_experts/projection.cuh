@@ -1,4 +1,4 @@
-// The grouped product behind both expert projections, at every batch size.
+// The grouped product behind both expert projections, for all but the fewest tokens.
 //
 // Weights take WGMMA's 64 rows and tokens its free axis, whose length is chosen for each tile, so a tile
 // costs what its tokens need. Blocks are persistent and draw tiles (a block of rows by a range of channels)
@@ -88,7 +88,7 @@ struct Pipeline {
     const int slot = tiles % kQueueSlots, parity = tiles++ / kQueueSlots % 2;
     posted[slot].wait(parity);
     Tile tile = queue[slot];
-    tile.rows = uniform(tile.rows), tile.channel = uniform(tile.channel);
+    tile.rows = uniform(tile.rows), tile.channel = uniform(tile.channel);  // these steer the loops
     taken[slot].arrive_as_warp();
     return tile;
   }

@@ -220,7 +220,7 @@ Tiling choose_tiling(const Gate& gate, const Selection& s, const Gpu& gpu) {
   // The smallest tile that still lets the depth be split eight ways.
   for (int tokens : {16, 64}) {
     const int clusters = ceil_div(s.tokens, tokens) * expert_tiles;
-    if (clusters * 8 <= gpu.sms) return {tokens, 1, splits(clusters), false};
+    if (clusters * 8 <= gpu.sms) return {tokens, 1, splits(clusters), expert_tiles == 1};
   }
   const int passes = ceil_div(expert_tiles, max_warpgroups(split));
   const int tokens = ceil_div(s.tokens, 64) * passes <= gpu.sms / 2 ? 64 : max_tokens(split);
