@@ -11,7 +11,7 @@ from hycore.ops.library import runs_kernels
 from hycore.reference.numerics import FP8_BLOCK
 
 KERNEL_DTYPES = torch.bfloat16, torch.float16
-MAX_HEAD_DIM = 512
+MAX_HEAD_DIM = 256
 
 
 def choose_device(device: torch.device | str | None) -> torch.device:

@@ -73,7 +73,7 @@ def test_a_model_that_cannot_fit_is_refused_before_its_weights_are_looked_for(tm
     ("changes", "message"),
     [
         ({"head_dim": 72}, "head_dim must be a multiple of 16 on Hopper, got 72"),
-        ({"head_dim": 1024}, "head_dim must be at most 512"),
+        ({"head_dim": 1024}, "head_dim must be at most 256"),
         ({"hidden_size": 96}, "hidden_size .* multiple of 64"),
         ({"moe_intermediate_size": 48}, "expert width .* multiple of 32"),
         ({"intermediate_size": 168, "quantization_config": {"quant_method": "fp8"}}, "FP8 .* multiple of 16"),

@@ -165,6 +165,20 @@ def test_strided_qkv_and_outputs(device):
     assert is_poison(outputs[:, 8])
 
 
+def test_overlapping_destinations_and_other_near_misses(device):
+    call = rope_call(device)
+    with refused("v_cache"):
+        hycore.rope_norm_store(**call | {"v_cache": call["k_cache"]})
+    with refused("out"):
+        hycore.rope_norm_store(
+            **call, out=poisoned([5 * 8 * 128], BF16, device).as_strided((5, 8, 128), (128, 128, 1))
+        )
+    with refused("qkv"):
+        hycore.rope_norm_store(**call | {"qkv": split_heads(call)[:2]})
+    with refused("eps"):
+        hycore.rope_norm_store(**call | {"eps": 1e300})
+
+
 def test_query_in_place(device):
     call = rope_call(device, 37)
     exact_q, _, _ = exact_qkv(call)
