@@ -22,6 +22,7 @@ constexpr int kInFlight = 4, kLongestRun = 8;  // heads
 
 struct Split {
   int run, q_runs, kv_runs;
+  int lead;          // tokens between those in work and those that are prefetched for
   int early_blocks;  // those that may be resident before the previous kernel has finished
 };
 
@@ -48,7 +49,7 @@ template <bool kInterleaved>
 class Rotation {
  public:
   // `angles` holds the cosines, then the sines.
-  __device__ Rotation(const float (&gains)[kChannels], const float (&angles)[kChannels]) {
+  __device__ void set(const float (&gains)[kChannels], const float (&angles)[kChannels]) {
 #pragma unroll
     for (int i = 0; i < kPairs; ++i) {
       const float a = gains[first(i)], b = gains[second(i)], cos = angles[i], sin = angles[kPairs + i];
@@ -109,7 +110,10 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
 
   const bool rotates = live && turns && kind != RopeParams::kV,
              has_slot = kind != RopeParams::kQ && token < p.slot_count;
-  const int64_t position = rotates ? load_index(p.positions, token) : 0;
+  // V needs no angles, so its blocks fetch them into L2 for tokens whose blocks have yet to start.
+  const bool looks_ahead = kind == RopeParams::kV && run == 0 && turns && token < p.tokens - split.lead;
+  const int64_t position =
+      rotates || looks_ahead ? load_index(p.positions, looks_ahead ? token + split.lead : token) : 0;
   const int64_t slot = has_slot && p.slots.data ? load_index(p.slots, token) : token;
   auto fetch = [&](int h) {
     if (h < count) {
@@ -128,12 +132,19 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
   const bool norms_first = heads.gain.data && p.norm_first, norms_last = heads.gain.data && !p.norm_first;
   float gains[kChannels], angles[kChannels];
   auto load_gains = [&] { load_quads<T>(heads.gain, 0, {low, low + 4, high, high + 4}, gains); };
+  Rotation<kInterleaved> rotation;
+  if (kind != RopeParams::kV) {
 #pragma unroll
-  for (int i = 0; i < kChannels; ++i) gains[i] = 1.f, angles[i] = rotates ? NAN : i < kPairs;
-  if (norms_first && live) load_gains();
-  if (rotates && uint64_t(position) < p.max_positions) {
-    const int a = kInterleaved ? low / 2 : low, b = kInterleaved ? high / 2 : low + 4;
-    load_quads<T>(p.table, position, {a, b, pairs + a, pairs + b}, angles);
+    for (int i = 0; i < kChannels; ++i) gains[i] = 1.f, angles[i] = rotates ? NAN : i < kPairs;
+    if (norms_first && live) load_gains();
+    if (rotates && uint64_t(position) < p.max_positions) {
+      const int a = kInterleaved ? low / 2 : low, b = kInterleaved ? high / 2 : low + 4;
+      load_quads<T>(p.table, position, {a, b, pairs + a, pairs + b}, angles);
+    }
+  } else if (looks_ahead && uint64_t(position) < p.max_positions) {
+    const int size = size_of(p.table.type);
+    prefetch_l2(static_cast<const char*>(p.table.data) +
+                (position * p.table.stride + lane * kChannels) * size);
   }
 
   bool writes = live;
@@ -150,7 +161,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
   const int64_t out_head = heads.out_head * out_bytes;
   char* out = static_cast<char*>(heads.out) + offset * out_bytes;
   float* out_scale = p.q_scales + token * p.q_scales_token + first * p.q_scales_head;
-  const Rotation<kInterleaved> rotation(gains, angles);
+  if (kind != RopeParams::kV) rotation.set(gains, angles);
 
 #pragma unroll 1
   for (int h = 0; h < count; ++h, out += out_head, out_scale += p.q_scales_head) {
@@ -199,12 +210,13 @@ void launch_with_lanes(const RopeParams& p, const Gpu& gpu) {
   const int resident = kBlocksPerSm * gpu.sms;
   const int run =
       std::min(ceil_pow2(ceil_div(token_groups * (q_heads + 2 * kv_heads), resident)), kLongestRun);
-  const Split split{run, ceil_div(q_heads, run), ceil_div(kv_heads, run), resident};
+  const int q_runs = ceil_div(q_heads, run), kv_runs = ceil_div(kv_heads, run), runs = q_runs + 2 * kv_runs;
   // Blocks start slab by slab, and within a slab run by run. A small call is one slab, so that its long runs
   // start first. A large one has many, so that a token's runs are read together.
-  const int runs = split.q_runs + 2 * split.kv_runs;
   const int slabs =
       token_groups * runs <= 3 * resident ? 1 : std::min(ceil_div(token_groups, 32), kMaxGridHeight);
+  const int lead = slabs == 1 ? p.tokens : ceil_div(resident, runs) * (kThreads / kLanes);
+  const Split split{run, q_runs, kv_runs, lead, resident};
   const Grid grid{dim3(ceil_div(token_groups, slabs), runs, slabs), kThreads};
   with_half_type(p.type, [&]<class T>(T) {
     p.interleaved ? launch<rope_norm_store_kernel<T, true, kLanes>>(grid, gpu, p, split)

@@ -142,6 +142,11 @@ def test_forms_that_only_the_reference_takes(device, argument, settings):
             hycore.rope_norm_store(**call)
 
 
+@pytest.mark.sanitize
+def test_enough_tokens_to_prefetch_angles(hopper):
+    check_rope(rope_call(hopper, 12_001, heads=(2, 1), rotary_dim=32))
+
+
 @pytest.mark.parametrize("unnormed", ["q_weight", "k_weight"])
 def test_one_gain_alone(device, unnormed):
     check_rope(rope_call(device) | {unnormed: None})
