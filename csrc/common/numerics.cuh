@@ -131,10 +131,11 @@ __device__ float max_across(float x) {
 }
 
 // The sum over this lane and those below it.
-__device__ inline int prefix_sum(int x) {
+template <class Integer>
+__device__ Integer prefix_sum(Integer x) {
 #pragma unroll
   for (int step = 1; step < 32; step *= 2) {
-    const int below = __shfl_up_sync(kAllLanes, x, step);
+    const Integer below = __shfl_up_sync(kAllLanes, x, step);
     if (lane_index() >= step) x += below;
   }
   return x;
