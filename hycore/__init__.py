@@ -5,6 +5,7 @@ from hycore.generation import generate
 from hycore.ops.combine import combine
 from hycore.ops.dispatch import dispatch
 from hycore.ops.fused_experts import fused_experts
+from hycore.ops.paged_attention import paged_attention
 from hycore.ops.rope_norm_store import rope_norm, rope_norm_store, rope_table
 from hycore.ops.route import grouped_topk, grouped_topk_dispatch, route, route_dispatch
 from hycore.reference import Plan
@@ -20,6 +21,7 @@ __all__ = [
     "grouped_topk_dispatch",
     "load",
     "load_draft",
+    "paged_attention",
     "reload",
     "rope_norm",
     "rope_norm_store",
