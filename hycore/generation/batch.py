@@ -15,8 +15,12 @@ from hycore.layers import CacheFormat, Span, Step
 from hycore.layers.step import PAGE_SIZE, pages_for
 from hycore.models import Model
 from hycore.models.layer import Hidden
+from hycore.ops.library import runs_kernels
+from hycore.ops.paged_attention import KERNEL_HEAD_DIMS
 
-FEWEST_PAGES = 16  # the table that attention sees grows from here by doubling, with a graph for each width
+# On a GPU the reference attention pays for its table's whole width, so that grows from here by doubling,
+# with a graph for each width. The kernel pays only for the lengths, and gets the whole table at once.
+FEWEST_PAGES = 16
 
 
 class Batch:
@@ -62,14 +66,15 @@ class Batch:
         self.prefill(prefill_chunk)
         queued, ahead = deque([Download(self.report)]), int(self.report.is_cuda)
         longest = max(len(request.prompt) for request in self.requests)
-        width = 0
+        kernel = runs_kernels(self.model.device) and self.model.config.head_dim in KERNEL_HEAD_DIMS
+        width, fewest = 0, self.page_table.shape[1] if kernel else FEWEST_PAGES
         for _ in range(max(request.capacity - len(request.prompt) for request in self.requests)):
             if len(queued) > ahead:
                 yield queued.popleft().wait()
             longest += self.drafts + 1  # as if every draft held: the true lengths are on the device
             needed = min(pages_for(longest + self.drafts), self.page_table.shape[1])
             if needed > width:
-                width = max(FEWEST_PAGES, 1 << (needed - 1).bit_length())
+                width = max(fewest, 1 << (needed - 1).bit_length())
                 decode: Callable[[], None] = partial(self.decode, width)
                 decode = Graphed(decode, self.model.device) if cuda_graphs else decode
             self.sampler.refresh()

@@ -6,13 +6,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from hycore import reference
 from hycore.layers.dense import Linear
-from hycore.layers.paged_attention import MAX_NEW_TOKENS, paged_attention
 from hycore.layers.prefill_attention import prefill_attention
 from hycore.layers.step import PAGE_SIZE, Step
 from hycore.layers.weights import ExactBuffers, empty_buffer, empty_weight
+from hycore.ops.paged_attention import KERNEL_HEAD_DIMS, paged_attention
 from hycore.ops.rope_norm_store import rope_norm_store
 from hycore.reference.numerics import FP8
+
+MAX_NEW_TOKENS = 8  # a step in which one request has more is a prefill
 
 
 @dataclass(frozen=True)
@@ -70,5 +73,12 @@ class Attention(ExactBuffers):
             self.eps, interleaved=self.interleaved, k_scale=k_scale, v_scale=v_scale,
             quantize_q=cache.format.fp8_query,
         )  # fmt: skip
-        attend = paged_attention if step.max_query_len <= MAX_NEW_TOKENS else prefill_attention
-        return self.out(attend(q, cache.k, cache.v, step, x.dtype, q_scale, k_scale, v_scale).flatten(1))
+        scales = q_scale, k_scale, v_scale
+        if step.max_query_len > MAX_NEW_TOKENS:
+            y = prefill_attention(q, cache.k, cache.v, step, x.dtype, *scales)
+        else:
+            attend = paged_attention if self.head_dim in KERNEL_HEAD_DIMS else reference.paged_attention
+            y = attend(
+                q, cache.k, cache.v, step.page_table, step.seq_lens, step.query_offsets, *scales, x.dtype
+            )
+        return self.out(y.flatten(1))

@@ -6,11 +6,11 @@ from torch.backends.cuda import SDPAParams, can_use_flash_attention
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-from hycore.layers.paged_attention import BACKENDS, dequantize, read_cache
 from hycore.layers.step import Step, pages_for
 
 QUERY_BLOCK = 256  # queries in one call, where a mask has to be spelled out
 CUDNN_TOKENS = 2048  # cuDNN has Hopper's own attention kernels, but must first plan each new length
+BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def prefill_attention(
@@ -23,16 +23,26 @@ def prefill_attention(
     k_scale: Tensor | None = None,
     v_scale: Tensor | None = None,
 ) -> Tensor:
-    """`paged_attention` for any number of new tokens, request by request. The step must have its spans."""
-    queries = dequantize(q, q_scale, dtype).split([span.stop - span.start for span in step.spans])
+    """`paged_attention` for many new tokens, request by request, in `dtype`. The step must have its spans."""
+    queries = _dequantize(q, q_scale, dtype).split([span.stop - span.start for span in step.spans])
     results = []
     for span, pages, query in zip(step.spans, step.page_table, queries, strict=True):
         k, v = (
-            read_cache(cache, (pages[: pages_for(span.stop)],), scale, dtype).flatten(0, 1)[: span.stop]
+            _read(cache, pages[: pages_for(span.stop)], scale, dtype).flatten(0, 1)[: span.stop]
             for cache, scale in ((k_cache, k_scale), (v_cache, v_scale))
         )
         results.append(_causal(*(x[None].transpose(1, 2) for x in (query, k, v)))[0].transpose(0, 1))
     return torch.cat(results)
+
+
+def _read(cache: Tensor, pages: Tensor, scale: Tensor | None, dtype: torch.dtype) -> Tensor:
+    if scale is None:
+        return cache[pages]
+    return _dequantize(cache.view(torch.uint8)[pages].view(cache.dtype), scale, dtype)
+
+
+def _dequantize(heads: Tensor, scale: Tensor | None, dtype: torch.dtype) -> Tensor:
+    return heads if scale is None else heads.to(dtype).mul_(scale[..., None])
 
 
 def _causal(q: Tensor, k: Tensor, v: Tensor) -> Tensor:

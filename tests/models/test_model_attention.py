@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from hycore.layers.paged_attention import paged_attention
+import hycore
 from hycore.layers.prefill_attention import CUDNN_TOKENS, QUERY_BLOCK, prefill_attention
 from hycore.layers.step import PAGE_SIZE, Span, Step
 
@@ -18,12 +18,18 @@ def plain_attention(q, k, v):
     return torch.einsum("hqk,khd->qhd", scores.masked_fill(future, -torch.inf).softmax(-1), v)
 
 
+def decode_attention(q, k, v, step, dtype):
+    return hycore.paged_attention(
+        q, k, v, step.page_table, step.seq_lens, step.query_offsets, out_dtype=dtype
+    )
+
+
 @pytest.mark.parametrize(("heads", "kv_heads"), [(2, 2), (10, 2), (8, 1)])
 @pytest.mark.parametrize(
     ("attend", "bounds"),
     [
-        (paged_attention, [(0, 1), (15, 16), (16, 17), (99, 100)]),
-        (paged_attention, [(0, 8), (7, 10), (40, 41), (60, 65)]),
+        (decode_attention, [(0, 1), (15, 16), (16, 17), (99, 100)]),
+        (decode_attention, [(0, 8), (7, 10), (40, 41), (60, 65)]),
         (prefill_attention, [(0, 17), (7, 10), (40, 41), (5, QUERY_BLOCK + 20)]),
     ],
     ids=["decode", "drafts", "prefill"],

@@ -93,6 +93,17 @@ def test_graphs_give_the_same_tokens_as_eager_steps(checkpoint, options, hopper,
     assert len(replays) > 5
 
 
+@pytest.mark.parametrize("head_dim", [32, 64])
+def test_only_the_reference_attention_gets_a_widening_table(head_dim, device, monkeypatch):
+    model, prompts = hycore.from_config(small_config(head_dim=head_dim), device), [random_ids(244)]
+    options = {"max_new_tokens": 30, "stop_token_ids": []}
+    eager = hycore.generate(model, prompts, cuda_graphs=False, **options)
+    widths, decode = set(), Batch.decode
+    monkeypatch.setattr(Batch, "decode", lambda batch, width: (widths.add(width), decode(batch, width)))
+    assert hycore.generate(model, prompts, **options) == eager
+    assert len(widths) == (1 if device.type == "cuda" and head_dim == 64 else 2)
+
+
 def sampling_batch(model):
     hycore.load_draft(model)
     generator = torch.Generator(model.device).manual_seed(0)
