@@ -5,6 +5,7 @@ from functools import partial
 from typing import NamedTuple
 
 import torch
+from attention_cases import shared_pages_call, verify_attention
 from experts_cases import experts_call, verify_experts
 from op_checks import BF16, FP8
 from rope_cases import rope_call, verify_rope
@@ -22,8 +23,6 @@ from routing_cases import (
 
 import hycore
 
-WRITTEN = ("k_cache", "v_cache", "out", "out_scale")
-
 
 class Example(NamedTuple):
     operator: Callable
@@ -33,14 +32,16 @@ class Example(NamedTuple):
     """Checks a result against the FP64 oracle, given the arguments."""
     scratch_per_token: int = 0
     """Bytes, beside the index scratch that every operator may take."""
+    fixed_scratch: int = 0
+    writes: tuple[str, ...] = ()
+    """The arguments that the operator writes to."""
 
     def run(self, call):
         """All that a call produces: its result, and the arguments that it writes to."""
-        return self.operator(**call), written(call)
+        return self.operator(**call), self.written(call)
 
-
-def written(call):
-    return [call[name] for name in WRITTEN if name in call]
+    def written(self, call):
+        return [call[name] for name in self.writes if name in call]
 
 
 def masked_topk_call(device, tokens):
@@ -57,14 +58,20 @@ def mapped_route_call(device, tokens):
 
 small_rope_call = partial(rope_call, heads=(2, 2), head_dim=64)
 small_experts_call = partial(experts_call, top_k=8, hidden=128, width=64)
+rope_example = partial(
+    Example, hycore.rope_norm_store, verify=verify_rope, writes=("k_cache", "v_cache", "out", "out_scale")
+)
+attention_example = partial(Example, hycore.paged_attention, verify=verify_attention, fixed_scratch=3_400_000)
 LOGITS = 64 * 4
 # What an unfused path holds: each pick's 16-bit activations and outputs, and FP8 copies of the inputs.
 ACTIVATIONS, FP8_COPIES = 8 * (64 + 128) * 2, 128 + 8 * 64
 
 EXAMPLES = {
-    "rope_norm_store": Example(hycore.rope_norm_store, partial(small_rope_call, gains=BF16), verify_rope),
-    "rope_norm_store-fp8": Example(
-        hycore.rope_norm_store, partial(small_rope_call, cache=FP8, kv_scales=2, quantize_q=True), verify_rope
+    "rope_norm_store": rope_example(partial(small_rope_call, gains=BF16)),
+    "rope_norm_store-fp8": rope_example(partial(small_rope_call, cache=FP8, kv_scales=2, quantize_q=True)),
+    "paged_attention": attention_example(shared_pages_call),
+    "paged_attention-fp8": attention_example(
+        partial(shared_pages_call, cache=FP8, kv_scales=[2], fp8_query=True, q_scales="token")
     ),
     "grouped_topk": Example(hycore.grouped_topk, masked_topk_call, verify_selection),
     "grouped_topk_dispatch": Example(

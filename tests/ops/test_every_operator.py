@@ -7,7 +7,7 @@ import sys
 
 import pytest
 import torch
-from example_calls import EXAMPLES, WRITTEN, written
+from example_calls import EXAMPLES
 from op_checks import (
     BF16,
     FP8,
@@ -108,7 +108,7 @@ def test_a_tensor_that_was_never_loaded(device, example):
 
 def test_inputs_survive(device, example):
     call = example.make(device, 33)
-    inputs = {name: value for name, value in call.items() if name not in WRITTEN}
+    inputs = {name: value for name, value in call.items() if name not in example.writes}
     before = copy.deepcopy(inputs)
     for output in tensors_in(example.operator(**call)):
         output.view(torch.uint8).fill_(POISON)  # an output that aliased an input would show
@@ -136,8 +136,9 @@ def assert_right_or_refused(example, call, name):
     try:
         result = example.operator(**call)
     except ValueError as error:
-        assert tensors_in(call)[0].is_cuda and str(error).startswith(name)
-        assert all(map(is_poison, written(call)))
+        assert tensors_in(call)[0].is_cuda
+        assert str(error).startswith(name) or f"the strides of {name}" in str(error)
+        assert all(map(is_poison, example.written(call)))
     else:
         example.verify(call, result)
 
@@ -148,7 +149,7 @@ def test_views_are_right_or_refused(device, example, layout):
     if example.operator is hycore.rope_norm_store:
         call["out"], out_scale = example.operator(**copy.deepcopy(call))
         call |= {} if out_scale is None else {"out_scale": out_scale}
-        spoil(written(call))
+        spoil(example.written(call))
     for name, varied in variations(call, LAYOUTS[layout]):
         assert_right_or_refused(example, varied, name)
 
@@ -157,8 +158,8 @@ def test_views_are_right_or_refused(device, example, layout):
 def test_expanded_inputs_are_right_or_refused(device, example, tokens):
     call = example.make(device, tokens)
     for name, x in call.items():
-        if isinstance(x, torch.Tensor) and x.dim() > 1 and name not in WRITTEN:
-            spoil(written(call))
+        if isinstance(x, torch.Tensor) and x.dim() > 1 and name not in example.writes:
+            spoil(example.written(call))
             assert_right_or_refused(example, call | {name: x[:1].expand_as(x)}, name)
 
 
@@ -167,14 +168,14 @@ def test_bytes_are_never_reinterpreted(device, example, dtype):
     for name, call in variations(example.make(device, 5), lambda x: poisoned(x.shape, dtype, device)):
         with refused(name):
             example.operator(**call)
-        assert all(map(is_poison, written(call)))
+        assert all(map(is_poison, example.written(call)))
 
 
 def test_one_tensor_on_the_cpu_is_refused(hopper, example):
     for name, call in variations(example.make(hopper, 5), torch.Tensor.cpu):
         with pytest.raises(ValueError, match=rf"^{name}\S* must be on GPU|must be on the CPU like the first"):
             example.operator(**call)
-        assert all(map(is_poison, written(call)))
+        assert all(map(is_poison, example.written(call)))
 
 
 def test_runs_on_the_gpu_of_its_tensors(hopper, example):
@@ -240,7 +241,9 @@ def test_inputs_are_read_only_after_the_kernel_before(hopper, example):
     """
     call = example.make(hopper, 8)
     expected = example.run(copy.deepcopy(call))
-    inputs = [name for name, value in call.items() if isinstance(value, torch.Tensor) and name not in WRITTEN]
+    inputs = [
+        name for name, value in call.items() if isinstance(value, torch.Tensor) and name not in example.writes
+    ]
     steps = [(name, late_producer(call[name])) for name in inputs]
     wrong = torch.zeros(len(steps), dtype=torch.bool, device=hopper)
 
@@ -302,7 +305,8 @@ def test_allocates_its_outputs_and_little_else(hopper, example, tokens):
     call = example.make(hopper, tokens)
     outputs = sum(x.nbytes for x in tensors_in(example.operator(**call)))
     index_scratch = 64 * 1024 + 16 * 8 * tokens  # four integers for each pick
-    assert peak_bytes(example.operator, call) <= outputs + index_scratch + example.scratch_per_token * tokens
+    scratch = index_scratch + example.fixed_scratch + example.scratch_per_token * tokens
+    assert peak_bytes(example.operator, call) <= outputs + scratch
 
 
 def test_portable_path_on_the_gpu(hopper, example):
@@ -319,9 +323,9 @@ def test_portable_path_on_the_gpu(hopper, example):
     example.verify(call, result)
 
 
-def opcheck(operator, call):
+def opcheck(example, call):
     """Runs `torch.library.opcheck` on the registered operator that a public call comes down to."""
-    for cache in written(call):
+    for cache in example.written(call):
         cache.view(torch.uint8).zero_()  # opcheck takes NaN for a difference
     taken = []
 
@@ -330,7 +334,7 @@ def opcheck(operator, call):
         return op(*args)
 
     with Intercept(record):
-        operator(**call)
+        example.operator(**call)
     ((op, args),) = taken
     checks = ["test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic"]
     if all(x.dtype != FP8 for x in tensors_in(args)):
@@ -340,12 +344,12 @@ def opcheck(operator, call):
 
 @pytest.mark.heavy
 def test_opcheck(device, example):
-    opcheck(example.operator, example.make(device, 5))
+    opcheck(example, example.make(device, 5))
 
 
 @pytest.mark.heavy
 def test_opcheck_with_an_fp8_cache_as_bytes(device):
-    opcheck(hycore.rope_norm_store, rope_call(device, cache=torch.uint8, kv_scales=1))
+    opcheck(EXAMPLES["rope_norm_store"], rope_call(device, cache=torch.uint8, kv_scales=1))
 
 
 def assert_compiles(backend, examples, device):

@@ -1,0 +1,273 @@
+import random
+
+import pytest
+import torch
+from attention_cases import attention_call, verify_attention
+from op_checks import (
+    BF16,
+    FP8,
+    FP16,
+    FP32,
+    FP64,
+    assert_rounded,
+    assert_same_bits,
+    case,
+    poisoned_allocations,
+    refused,
+)
+
+import hycore
+
+# A hung kernel never returns to Python, so only a watching thread can end the run.
+pytestmark = pytest.mark.timeout(300, method="thread")
+
+CACHES = "k_cache", "v_cache"
+both_caches = pytest.mark.parametrize("cache", [None, FP8], ids=["bf16", "fp8"])
+
+
+def checked(call):
+    with poisoned_allocations():
+        y = hycore.paged_attention(**call)
+    verify_attention(call, y)
+    return y
+
+
+def fill(call, name, value):
+    call[name] = torch.full_like(call[name], value, dtype=FP32).to(call[name].dtype)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        case(sanitize=True),
+        case(head_dim=128, index=torch.int64, sanitize=True),
+        case(dtype=FP16, page_size=1, sanitize=True),
+        case(dtype=FP16, head_dim=128, page_size=64, sanitize=True),
+        case(cache=FP8, kv_scales=[2], padding=(2, 3), sanitize=True),
+        case(cache=FP8, kv_scales=[1], head_dim=128, fp8_query=True, q_scales="token", sanitize=True),
+        case(lengths=(0, 2, 1500, 9), counts=(1, 5, 2, 0), sanitize=True),
+        case(cache=FP8),
+        case(cache=FP8, kv_scales=[], dtype=FP16, head_dim=128),
+        case(cache=torch.uint8, kv_scales=[2]),
+        case(cache=torch.uint8, fp8_query=True),
+        case(cache=FP8, fp8_query=True, q_scales=[1], dtype=FP16),
+        case(cache=FP8, fp8_query=True, q_scales=[2], kv_scales=[2]),
+        case(fp8_query=True, q_scales=[10]),
+        case(fp8_query=True, q_scales="token", dtype=FP16, head_dim=128),
+        case(page_size=5),
+        case(page_size=256),
+        case(heads=(48, 1)),
+        case(counts=(70, 9, 33)),
+        case(counts=(0, 0, 0), padding=(1, 2)),
+    ],
+)
+def test_formats_and_sizes(device, settings):
+    checked(attention_call(device, **settings))
+
+
+@pytest.mark.parametrize("settings", [case(dtype=FP32, head_dim=10), case(dtype=FP64, head_dim=3, cache=FP8)])
+def test_the_reference_takes_wide_types_and_any_head_size(settings):
+    checked(attention_call("cpu", **settings))
+
+
+@pytest.mark.parametrize("page_size", [1, 16, 64])
+@pytest.mark.parametrize("group", [1, 4, 5, 8])
+def test_every_query_length_at_the_edges_of_pages(device, group, page_size):
+    lengths, counts = [63, 64, 65] * 8, list(range(1, 9)) * 3
+    checked(attention_call(device, lengths, counts, (3 * group, 3), page_size=page_size))
+
+
+@pytest.mark.parametrize("count", range(1, 9))
+def test_equal_query_lengths(device, count):
+    checked(attention_call(device, [63, 64, 65], [count] * 3, head_dim=128))
+
+
+@both_caches
+@pytest.mark.parametrize("dirt", [torch.nan, torch.inf])
+def test_unused_cache_has_no_effect(device, cache, dirt):
+    call = attention_call(device, [17], [2], cache=cache)
+
+    def result_with(value):
+        caches = {name: call[name].float().nan_to_num(value).to(call[name].dtype) for name in CACHES}
+        return checked(call | caches)
+
+    assert_same_bits(result_with(dirt), result_with(0))
+
+
+@pytest.mark.parametrize(("index", "entry"), [(torch.int32, 2**30), (torch.int64, 2**40), (torch.int32, 0)])
+def test_unneeded_table_entries_are_never_followed(device, index, entry):
+    call = attention_call(device, index=index)
+    table = call["page_table"]
+    assert_same_bits(checked(call | {"page_table": table.where(table >= 0, entry)}), checked(call))
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("index", [torch.int32, torch.int64], ids=str)
+def test_a_needed_page_outside_the_cache_reads_as_zeros(device, index):
+    call = attention_call(device, index=index)
+    table = call["page_table"]
+    table[0, 1], table[1, 0], table[2, 3] = -1, len(call["k_cache"]), torch.iinfo(index).max // 2 + 1
+    assert not checked(call)[1:4].any()
+
+
+@pytest.mark.parametrize("index", [torch.int32, torch.int64], ids=str)
+def test_lengths_and_offsets_are_clamped(device, index):
+    call = attention_call(device, [32, 32, 32], [2, 2, 2], index=index)
+    call["page_table"] = call["page_table"][:, :2]
+    huge = torch.iinfo(index).max // 2 + 1
+    call["seq_lens"][1], call["seq_lens"][2] = -5, huge
+    call["query_offsets"][0], call["query_offsets"][3] = -3, huge
+    assert checked(call).flatten(1).any(1).tolist() == [True, True, False, False, True, True]
+
+
+@pytest.mark.parametrize(("requests", "width"), [(0, 4), (3, 0)])
+def test_an_empty_table_gives_zeros(device, requests, width):
+    call = attention_call(device)
+    call["page_table"] = call["page_table"][:requests, :width]
+    call["seq_lens"], call["query_offsets"] = (
+        call["seq_lens"][:requests],
+        call["query_offsets"][: requests + 1],
+    )
+    assert not checked(call).any()
+
+
+def test_empty_and_uneven_requests(device):
+    call = attention_call(device, [0, 1, 100_000], [1, 1, 1], heads=(4, 1))
+    y = checked(call)
+    assert not y[0].any()
+    assert torch.equal(y[1], call["v_cache"][int(call["page_table"][1, 0]), 0].expand(4, -1))
+
+
+def test_the_causal_mask_ends_at_the_last_key(device):
+    call = attention_call(device, [10], [3])
+    fill(call, "q", 0)
+    call["v_cache"][:] = torch.arange(16, device=device)[:, None, None]
+    assert [row.unique().tolist() for row in hycore.paged_attention(**call)] == [[3.5], [4], [4.5]]
+
+
+@pytest.mark.parametrize("count", [1, 20])
+def test_long_fp8_sums_lose_nothing(device, count):
+    call = attention_call(device, [131_072], [count], heads=(2, 1), cache=FP8, fp8_query=True)
+    for name in "q", *CACHES:
+        fill(call, name, 1)
+    assert_rounded(hycore.paged_attention(**call), 1.0)
+
+
+@both_caches
+@pytest.mark.parametrize("factor", [2**-20, 8])
+def test_flat_and_peaked_scores(device, cache, factor):
+    call = attention_call(device, cache=cache)
+    checked(call | {"q": call["q"] * factor})
+
+
+def test_requests_share_pages(device):
+    call = attention_call(device, [200, 3, 100])
+    call["page_table"][1:] = call["page_table"][0]
+    checked(call)
+
+
+LAYOUTS = {
+    "head-major": lambda k, v: [x.transpose(1, 2).contiguous().transpose(1, 2) for x in (k, v)],
+    "halves of the last axis": lambda k, v: torch.cat([k, v], -1).chunk(2, -1),
+    "halves of each page": lambda k, v: torch.stack([k, v], 1).unbind(1),
+}
+
+
+@pytest.mark.parametrize("cache", [None, torch.uint8], ids=["bf16", "fp8"])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_cache_layouts(device, layout, cache):
+    call = attention_call(device, cache=cache)
+    caches = LAYOUTS[layout](call["k_cache"], call["v_cache"])
+    checked(call | dict(zip(CACHES, caches, strict=True)))
+
+
+def test_a_query_inside_a_packed_row(device):
+    call = attention_call(device)
+    checked(call | {"q": call["q"].repeat(1, 2, 1)[:, :10]})
+
+
+@pytest.mark.parametrize("requests", [33, 1100])
+def test_many_requests(device, requests):
+    lengths, counts = (torch.randint(most + 1, (requests,)).tolist() for most in (90, 3))
+    checked(attention_call(device, lengths, counts, heads=(4, 2)))
+
+
+@both_caches
+@pytest.mark.parametrize(
+    ("lengths", "counts"),
+    [([131_072], [4]), ([4096] * 15 + [131_072] + [4096] * 16, [1, 2] * 16), ([4096] * 64, [1] * 64)],
+    ids=["long", "skewed", "even"],
+)
+def test_large_batches(hopper, lengths, counts, cache):
+    checked(attention_call(hopper, lengths, counts, head_dim=128, page_size=64, cache=cache))
+
+
+@pytest.mark.parametrize("draw", range(30))
+def test_random_calls(device, draw):
+    rng = random.Random(draw)
+    requests, kv_heads, longest = rng.randint(1, 10), rng.randint(1, 4), rng.choice([10, 200, 2000])
+    cache, fp8_query = rng.choice([None, FP8]), rng.random() < 0.3
+    call = attention_call(
+        device,
+        lengths=[rng.randint(0, longest) for _ in range(requests)],
+        counts=[rng.randint(0, 9) for _ in range(requests)],
+        heads=(kv_heads * rng.randint(1, 9), kv_heads),
+        head_dim=rng.choice([64, 128]),
+        page_size=rng.choice([1, 7, 16, 48, 64]),
+        dtype=rng.choice([BF16, FP16]),
+        cache=cache,
+        fp8_query=fp8_query,
+        q_scales="token" if fp8_query else None,
+        kv_scales=[kv_heads] if cache else None,
+        index=rng.choice([torch.int32, torch.int64]),
+        padding=(rng.randint(0, 2), rng.randint(0, 2)),
+    )
+    checked(call)
+
+
+BAD_ARGUMENTS = {
+    "a flat query": ("q", lambda x: x.flatten(1)),
+    "heads that form no groups": ("q", lambda x: x[:, :9]),
+    "another head size": ("q", lambda x: x[..., :32]),
+    "a cache without pages": ("k_cache", lambda x: x[0]),
+    "a cache of another dtype": ("k_cache", lambda x: x.to(FP16)),
+    "fewer values than keys": ("v_cache", lambda x: x[1:]),
+    "values of another dtype": ("v_cache", lambda x: x.to(BF16)),
+    "a flat table": ("page_table", lambda x: x[0]),
+    "a table of floats": ("page_table", lambda x: x.float()),
+    "too few lengths": ("seq_lens", lambda x: x[1:]),
+    "too few offsets": ("query_offsets", lambda x: x[1:]),
+    "a scale for a 16-bit query": ("q_scale", lambda _: torch.ones(1)),
+    "too many scales": ("k_scale", lambda _: torch.ones(3)),
+    "a 16-bit scale": ("v_scale", lambda _: torch.ones(2, dtype=BF16)),
+    "a result unlike the query": ("out_dtype", lambda _: FP16),
+}
+
+
+@pytest.mark.parametrize("fault", BAD_ARGUMENTS)
+def test_bad_arguments_are_refused(device, fault):
+    name, change = BAD_ARGUMENTS[fault]
+    call = attention_call(device, cache=FP8)
+    value = change(call.get(name))
+    with refused(name):
+        hycore.paged_attention(**call | {name: value.to(device) if torch.is_tensor(value) else value})
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        case("k_cache", head_dim=96),
+        case("q", dtype=FP32),
+        case("out_dtype", dtype=FP32, cache=FP8, fp8_query=True),
+    ],
+)
+def test_what_only_the_kernel_refuses(hopper, name, settings):
+    with refused(name):
+        hycore.paged_attention(**attention_call(hopper, **settings))
+
+
+def test_the_kernel_refuses_caches_of_unequal_strides(hopper):
+    call = attention_call(hopper)
+    _, call["v_cache"] = LAYOUTS["head-major"](call["k_cache"], call["v_cache"])
+    with refused("v_cache"):
+        hycore.paged_attention(**call)
