@@ -61,9 +61,7 @@ class RopeNormStore(Case):
 
     @classmethod
     def label(cls, shape: Shape) -> str | None:
-        if shape.heads is None:
-            return None
-        return "/".join(map(str, shape.heads)) + ("" if shape.head_size == 128 else f"x{shape.head_size}")
+        return shape.heads_label
 
     def hycore(self) -> Variants:
         return {"fused": self._calls_to(hycore.rope_norm_store)}

@@ -11,11 +11,20 @@ from .case import Case, Setting
 from .combine import Combine
 from .fused_experts import FusedExperts
 from .moe_layer import MoeLayer
+from .paged_attention import PagedAttention
 from .rope_norm_store import RopeNormStore
 from .route import GroupedTopkDispatch, RouteDispatch
 from .shapes import SHAPES, Shape
 
-CASES: list[type[Case]] = [RopeNormStore, GroupedTopkDispatch, RouteDispatch, Combine, FusedExperts, MoeLayer]
+CASES: list[type[Case]] = [
+    RopeNormStore,
+    PagedAttention,
+    GroupedTopkDispatch,
+    RouteDispatch,
+    Combine,
+    FusedExperts,
+    MoeLayer,
+]
 OPERATORS = {case.operator: case for case in CASES}
 FORMATS = tuple(dict.fromkeys(name for case in CASES for name in case.formats))
 ROUTINGS = FusedExperts.routings

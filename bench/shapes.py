@@ -42,6 +42,12 @@ class Shape:
     def local_experts(self) -> int:
         return self.experts // self.ranks
 
+    @property
+    def heads_label(self) -> str | None:
+        if self.heads is None:
+            return None
+        return "/".join(map(str, self.heads)) + ("" if self.head_size == 128 else f"x{self.head_size}")
+
 
 def read_shape(path: Path) -> Shape:
     """The sizes of the MoE model that a config.json describes. How its weights are stored plays no part."""

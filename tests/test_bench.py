@@ -160,11 +160,12 @@ def test_bad_options_are_refused_before_any_work(run, tmp_path, arguments, cause
         ("rope_norm_store", "rope_norm_store", lambda result, *args: args[5].zero_()),
         ("grouped_topk+dispatch", "grouped_topk_dispatch", lambda result, *args: result[0][-1].mul_(1.001)),
         ("route+dispatch", "route_dispatch", lambda result, *args: result[2].order.zero_()),
+        ("paged_attention", "paged_attention", lambda y, *args: y[-1, -1].mul_(1.02)),
         ("combine", "combine", lambda y, *args: y[-1, 0].fill_(torch.nan)),
         ("fused_experts", "fused_experts", lambda y, *args: y[-1].mul_(1.05)),
         ("moe_layer", "route", lambda result, *args: result[1][-1].add_(1).remainder_(16)),
     ],
-    ids=["query", "cache", "weights", "plan", "nan", "one row", "ids"],
+    ids=["query", "cache", "weights", "plan", "one head", "nan", "one row", "ids"],
 )
 def test_a_wrong_result_fails_the_command_and_is_not_timed(
     run, saved, monkeypatch, operator, function, spoil

@@ -1,0 +1,107 @@
+"""One decode step over `tokens` cached tokens. `fp8` is an FP8 cache and query, with static scales."""
+
+import math
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+import hycore
+from hycore import reference
+from hycore.reference.numerics import FP8
+
+from .case import Call, Case, Setting, Variants, input_sets, relative_errors, rounding_tolerance
+from .shapes import Shape
+
+PAGE_SIZE = 64
+VLLM_GRAPH_SPLITS = 32  # the most parts that vLLM lets a request's keys be split into, under CUDA graphs
+BATCHES = {sum(lengths): lengths for lengths in ([1024], [131_072], [131_072] + [4096] * 31, [4096] * 64)}
+"""The requests' lengths, by their sum. Any other token count is one request."""
+
+
+class PagedAttention(Case):
+    operator = "paged_attention"
+    formats = ("bf16", "fp16", "fp8")
+    default_shapes = ("hy3-tp8", "hy3", "ernie-21b")
+    default_tokens = tuple(BATCHES)
+
+    def __init__(self, setting: Setting, tokens: int) -> None:
+        super().__init__(setting, tokens)
+        assert self.shape.heads
+        self.q_heads, self.kv_heads = self.shape.heads
+        self.lengths = BATCHES.get(tokens, [tokens])
+        size, device, requests = self.shape.head_size, setting.device, len(self.lengths)
+
+        counts = [math.ceil(length / PAGE_SIZE) for length in self.lengths]
+        self.pages = torch.randperm(sum(counts), dtype=torch.int32, device=device).split(counts)
+        self.page_table = torch.nn.utils.rnn.pad_sequence(list(self.pages), batch_first=True)
+        self.seq_lens = torch.tensor(self.lengths, dtype=torch.int32, device=device)
+        self.offsets = torch.arange(requests + 1, dtype=torch.int32, device=device)
+        self.scale = torch.ones(1, device=device) if setting.fp8 else None
+
+        self.stored = FP8 if setting.fp8 else setting.dtype
+        query, cache = (requests, self.q_heads, size), (sum(counts), PAGE_SIZE, self.kv_heads, size)
+        cache_bytes = 2 * tokens * self.kv_heads * size * self.stored.itemsize
+        self.inputs = [
+            tuple(setting.randn(*shape).to(self.stored) for shape in (query, cache, cache))
+            for _ in range(input_sets(cache_bytes))
+        ]
+        self.bytes_moved = cache_bytes + math.prod(query) * (self.stored.itemsize + setting.dtype.itemsize)
+        self.operations = 4 * tokens * self.q_heads * size
+        # The softmax weights are rounded, by FlashAttention to the cache's type, and so is the result.
+        self.tolerance = rounding_tolerance(self.stored, 2)
+
+    @classmethod
+    def label(cls, shape: Shape) -> str | None:
+        return shape.heads_label
+
+    def hycore(self) -> Variants:
+        def call(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            scales = self.scale, self.scale, self.scale
+            return hycore.paged_attention(q, k, v, self.page_table, self.seq_lens, self.offsets, *scales)
+
+        return {"fused": self.calls(call)}
+
+    def compiled(self) -> Variants:
+        """Nothing: the reference copies the longest request's length for every request, in FP32."""
+        return {}
+
+    def vllm(self, tune: bool) -> Variants:
+        """FlashAttention 3. vLLM makes its schedule once for all layers, so that is not timed."""
+        from vllm.vllm_flash_attn import flash_attn_varlen_func, get_scheduler_metadata
+
+        requests = len(self.lengths)
+        shared = {
+            "max_seqlen_q": 1,
+            "max_seqlen_k": max(self.lengths),
+            "cu_seqlens_q": self.offsets,
+            "causal": True,
+            "num_splits": VLLM_GRAPH_SPLITS,
+        }
+        schedule = get_scheduler_metadata(
+            batch_size=requests, num_heads_q=self.q_heads, num_heads_kv=self.kv_heads,
+            headdim=self.shape.head_size, cache_seqlens=self.seq_lens, qkv_dtype=self.stored,
+            page_size=PAGE_SIZE, **shared,
+        )  # fmt: skip
+        scale = None if self.scale is None else self.scale.expand(requests, self.kv_heads)
+        calls = self.calls(
+            flash_attn_varlen_func, out=torch.empty_like(self.inputs[0][0], dtype=self.setting.dtype),
+            seqused_k=self.seq_lens, block_table=self.page_table, scheduler_metadata=schedule, fa_version=3,
+            q_descale=scale, k_descale=scale, v_descale=scale, **shared,
+        )  # fmt: skip
+        return {"fa3": calls}
+
+    def errors(self, call: Call) -> Tensor:
+        return relative_errors(call(), self.expected)
+
+    @cached_property
+    def expected(self) -> Tensor:
+        """In FP64, and request by request, which keeps the reference's copies small."""
+        q, k, v = self.inputs[0]
+        requests = zip(q.double().split(1), self.pages, self.seq_lens.split(1), strict=True)
+        return torch.cat(
+            [
+                reference.paged_attention(row, k, v, pages[None], length, self.offsets[:2])
+                for row, pages, length in requests
+            ]
+        )
