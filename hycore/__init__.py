@@ -8,9 +8,11 @@ from hycore.ops.fused_experts import fused_experts
 from hycore.ops.paged_attention import paged_attention
 from hycore.ops.rope_norm_store import rope_norm, rope_norm_store, rope_table
 from hycore.ops.route import grouped_topk, grouped_topk_dispatch, route, route_dispatch
+from hycore.parallel import Parallel, pad_config
 from hycore.reference import Plan
 
 __all__ = [
+    "Parallel",
     "Plan",
     "combine",
     "dispatch",
@@ -21,6 +23,7 @@ __all__ = [
     "grouped_topk_dispatch",
     "load",
     "load_draft",
+    "pad_config",
     "paged_attention",
     "reload",
     "rope_norm",

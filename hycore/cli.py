@@ -19,6 +19,7 @@ from hycore.generation.text import Prompt
 from hycore.models.config import DTYPES
 from hycore.models.placement import choose_device
 from hycore.ops.library import native, runs_kernels
+from hycore.planning import plan
 
 CHECKPOINTS = "By default the checkpoint's."
 
@@ -123,6 +124,7 @@ def generate(
     print("; ".join(facts), file=sys.stderr)
 
 
+app.command()(plan)
 app.command()(bench)
 
 
