@@ -1,0 +1,10 @@
+"""hycore's operators in transformers' models. Importing this registers `experts_implementation="hycore"`."""
+
+from transformers.integrations.moe import ExpertsInterface
+
+from hycore.integrations.transformers.experts import IMPLEMENTATION, experts_forward
+from hycore.integrations.transformers.swap import Report, accelerate
+
+__all__ = ["Report", "accelerate"]
+
+ExpertsInterface.register(IMPLEMENTATION, experts_forward)

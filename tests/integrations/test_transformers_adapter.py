@@ -1,0 +1,344 @@
+"""The adapter against transformers' own layers, on models in which every tensor is random."""
+
+import copy
+import subprocess
+import sys
+from collections import Counter
+
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from hycore.integrations.transformers import accelerate
+
+SMALL = {
+    "vocab_size": 320,
+    "hidden_size": 128,
+    "intermediate_size": 160,
+    "moe_intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "head_dim": 64,
+    "max_position_embeddings": 64,
+    "bos_token_id": None,
+    "eos_token_id": None,
+    "pad_token_id": 0,
+}
+HY3, ERNIE, QWEN, DEEPSEEK = "hy_v3", "ernie4_5_moe", "qwen3_moe", "deepseek_v3"
+FAMILIES = {  # the second layer of each has the experts
+    HY3: {"num_experts": 12, "num_experts_per_tok": 4, "rms_norm_eps": 0.05},
+    ERNIE: {"moe_num_experts": 12, "moe_k": 3},
+    QWEN: {"num_experts": 12, "num_experts_per_tok": 3, "mlp_only_layers": [0]},
+    DEEPSEEK: {
+        "n_routed_experts": 16,
+        "n_group": 4,
+        "topk_group": 2,
+        "num_experts_per_tok": 4,
+        "first_k_dense_replace": 1,
+        "num_key_value_heads": 6,
+        "q_lora_rank": 32,
+        "kv_lora_rank": 32,
+    },
+}
+EXPERTS, ROUTER = "model.layers.1.mlp.experts", "model.layers.1.mlp.gate"
+ATTENTION = ["model.layers.0.self_attn", "model.layers.1.self_attn"]
+ALL_OPERATORS = {"rope_norm_store_into": 2, "route": 1, "fused_experts": 1}
+every_family = pytest.mark.parametrize("family", FAMILIES)
+fused_families = pytest.mark.parametrize("family", [HY3, ERNIE])
+
+
+class Calls(TorchDispatchMode):
+    """Counts the calls of hycore's operators."""
+
+    def __init__(self):
+        super().__init__()
+        self.counts = Counter()
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.namespace == "hycore":
+            self.counts[op.overloadpacket.__name__] += 1
+        return op(*args, **kwargs or {})
+
+
+def random_model(family, device, dtype=None, **changes):
+    """In FP32 on the CPU, where comparisons can be tight, and in BF16 for the kernels."""
+    dtype = dtype or (torch.float32 if device.type == "cpu" else torch.bfloat16)
+    config = AutoConfig.for_model(family, **SMALL | FAMILIES.get(family, {}) | changes)
+    model = AutoModelForCausalLM.from_config(config, experts_implementation="eager")
+    for name, tensor in model.eval().requires_grad_(False).state_dict().items():
+        noise = torch.randn(tensor.shape)
+        if name.endswith("bias"):
+            tensor.copy_(0.1 * noise)
+        else:
+            tensor.copy_(1 + 0.3 * noise if tensor.dim() == 1 else noise / tensor.shape[-1] ** 0.5)
+    return model.to(device, dtype)
+
+
+def stock_and_fused(family, device, **changes):
+    stock = random_model(family, device, **changes)
+    fused = copy.deepcopy(stock)
+    accelerate(fused)
+    return stock, fused
+
+
+def prompts(device, batch=3, length=11):
+    return torch.randint(1, SMALL["vocab_size"], (batch, length), device=device)
+
+
+def assert_same(got, want, dtype):
+    assert got.shape == want.shape and got.dtype == want.dtype
+    if dtype == torch.float32:  # only the order of the sums differs
+        assert_close(got, want, rtol=1e-4, atol=1e-4)
+    else:
+        # Some 25 roundings on each side add up to about 3 eps. A few tokens are further off, where rounding
+        # changes the choice between two experts that nearly tie.
+        errors = (got.float() - want.float()).norm(dim=-1) / want.float().norm(dim=-1)
+        assert errors.isfinite().all()
+        assert errors.quantile(0.75) < 6 * torch.finfo(dtype).eps
+
+
+def assert_same_gradient(got, want, dtype):
+    # In BF16, a token that rounding sends to another expert takes its share of the gradient along.
+    assert (got - want).norm() < (1e-4 if dtype == torch.float32 else 0.3) * want.norm()
+
+
+def test_importing_hycore_imports_no_engine():
+    code = "import sys, hycore; assert not {'transformers', 'vllm', 'sglang'} & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@every_family
+def test_experts_implementation(family, device, tmp_path):
+    model, ids = random_model(family, device), prompts(device)
+    model.save_pretrained(tmp_path)
+    stock, fused = (
+        AutoModelForCausalLM.from_pretrained(tmp_path, experts_implementation=name).to(device)
+        for name in ("eager", "hycore")
+    )
+    with torch.no_grad(), Calls() as calls:
+        assert_same(fused(ids).logits, stock(ids).logits, model.dtype)
+    assert calls.counts == {"fused_experts": 1}
+
+
+@fused_families
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+@pytest.mark.parametrize("dtype", [None, torch.bfloat16, torch.float16])
+def test_accelerated_logits(family, attention, dtype, device):
+    (stock, fused), ids = stock_and_fused(family, device, dtype=dtype), prompts(device)
+    fused.set_attn_implementation(attention)
+    with Calls() as calls:
+        assert_same(fused(ids).logits, stock(ids).logits, stock.dtype)
+    assert calls.counts == ALL_OPERATORS
+
+
+@every_family
+def test_report(family, device):
+    model = random_model(family, device)
+    report = accelerate(model)
+    assert set(report.swapped) == ({EXPERTS, ROUTER, *ATTENTION} if family in (HY3, ERNIE) else {EXPERTS})
+    assert not report.kept
+    assert accelerate(model) == report
+
+
+@fused_families
+def test_weights_are_shared_and_saved(family, device, tmp_path):
+    model, ids = random_model(family, device), prompts(device)
+    model.save_pretrained(tmp_path / "before")
+    addresses = {name: x.data_ptr() for name, x in model.state_dict().items()}
+    accelerate(model)
+    model(ids)
+    assert {name: x.data_ptr() for name, x in model.state_dict().items()} == addresses
+    model.save_pretrained(tmp_path / "after")
+    for file in (tmp_path / "before").iterdir():
+        assert file.read_bytes() == (tmp_path / "after" / file.name).read_bytes(), file.name
+
+    other = random_model(family, device)
+    model.load_state_dict(other.state_dict())
+    assert_same(model(ids).logits, other(ids).logits, model.dtype)
+
+
+@fused_families
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_generate_from_a_left_padded_batch(family, cache, device):
+    (stock, fused), ids = stock_and_fused(family, device), prompts(device)
+    ids[0, :4] = ids[2, :9] = 0
+    with Calls() as calls:
+        output = fused.generate(
+            ids, attention_mask=ids != 0, max_new_tokens=8, do_sample=False, cache_implementation=cache,
+            disable_compile=True, output_logits=True, return_dict_in_generate=True,
+        )  # fmt: skip
+    assert calls.counts == {name: 8 * count for name, count in ALL_OPERATORS.items()}
+    rows = zip(output.sequences, (4, 0, 9), strict=True)
+    alone = torch.stack([stock(row[None, padding:-1]).logits[0, -8:] for row, padding in rows])
+    assert_same(torch.stack(output.logits, 1), alone.float(), stock.dtype)
+
+
+@fused_families
+@pytest.mark.parametrize("kind", ["linear", "dynamic", "yarn"])
+def test_rope_scaling(family, kind, device):
+    rope = {"rope_type": kind, "rope_theta": 1e4, "factor": 4.0}
+    (stock, fused), ids = stock_and_fused(family, device, rope_parameters=rope), prompts(device, 2, 80)
+    assert_same(fused(ids).logits, stock(ids).logits, stock.dtype)
+
+
+@fused_families
+def test_router_logits(family, device):
+    (stock, fused), ids = stock_and_fused(family, device), prompts(device)
+    before = fused(ids).logits
+    got, want = (model(ids, output_router_logits=True) for model in (fused, stock))
+    assert_same(torch.cat(got.router_logits), torch.cat(want.router_logits), stock.dtype)
+    assert torch.equal(got.logits, before)
+
+
+@fused_families
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.heavy)])
+def test_compile(family, backend, device):
+    torch.compiler.reset()
+    stock, fused = stock_and_fused(family, device)
+    compiled = torch.compile(fused, fullgraph=True, backend=backend)
+    for ids in prompts(device), prompts(device, 2, 17):
+        with torch.no_grad():
+            assert_same(compiled(ids).logits, stock(ids).logits, stock.dtype)
+
+
+@fused_families
+def test_compile_with_router_logits(family, device):
+    torch.compiler.reset()
+    (stock, fused), ids = stock_and_fused(family, device), prompts(device)
+    fused(ids, output_router_logits=True)  # transformers installs its hooks under a lock, which breaks graphs
+    compiled = torch.compile(fused.model, fullgraph=True, backend="aot_eager")
+    got, want = (model(ids, output_router_logits=True).router_logits for model in (compiled, stock.model))
+    assert_same(torch.cat(got), torch.cat(want), stock.dtype)
+
+
+@pytest.mark.parametrize(
+    ("family", "trained"),
+    [(HY3, "1.self_attn.k_norm.weight")]
+    + [
+        (family, trained)
+        for family in (HY3, ERNIE)
+        for trained in (
+            "embed_tokens.weight",
+            "1.self_attn.v_proj.weight",
+            "gate.weight",
+            "experts.down_proj",
+        )
+    ],
+)
+def test_gradients(family, trained, device):
+    (stock, fused), ids = stock_and_fused(family, device), prompts(device)
+    gradients = []
+    for model in fused, stock:
+        (weight,) = (x for name, x in model.named_parameters() if name.endswith(trained))
+        weight.requires_grad_()
+        gradients += torch.autograd.grad(model(ids, labels=ids).loss, weight)
+    assert_same_gradient(*gradients, stock.dtype)
+
+
+@pytest.mark.parametrize("target", ["experts.down_proj", "mlp.gate.weight"])
+def test_gradients_of_a_lora_on_a_parameter(target, device):
+    """PEFT keeps these factors outside the module whose weight they change."""
+    lora = LoraConfig(target_modules=[], target_parameters=[target], init_lora_weights=False)
+    stock, ids = get_peft_model(random_model(HY3, device), lora), prompts(device)
+    fused = copy.deepcopy(stock)
+    accelerate(fused)
+    gradients = []
+    for model in fused, stock:
+        factor = next(x for x in model.parameters() if x.requires_grad)
+        gradients += torch.autograd.grad(model(ids, labels=ids).loss, factor)
+    assert_same_gradient(*gradients, stock.dtype)
+
+
+def test_gradients_that_enter_through_a_hook(device):
+    models, ids = stock_and_fused(HY3, device), prompts(device)
+    shift = torch.zeros(128, dtype=models[0].dtype, device=device, requires_grad=True)
+    gradients = []
+    for model in reversed(models):
+        model.get_submodule(ATTENTION[1]).v_proj.register_forward_hook(lambda module, args, v: v + shift)
+        gradients += torch.autograd.grad(model(ids, labels=ids).loss, shift)
+    assert_same_gradient(*gradients, shift.dtype)
+
+
+@fused_families
+def test_autocast_takes_the_stock_layers(family, device):
+    (stock, fused), ids = stock_and_fused(family, device), prompts(device)
+    stock.set_experts_implementation("grouped_mm")
+    with torch.autocast(device.type, torch.bfloat16):
+        assert_close(fused(ids).logits, stock(ids).logits)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "reason"),
+    [(QWEN, {"hidden_act": "gelu"}, "not SiLU"), ("gpt_oss", {"num_local_experts": 8}, "biases")],
+)
+def test_other_experts_are_kept_or_refused(family, changes, reason, device):
+    model, ids = random_model(family, device, **changes), prompts(device)
+    before = model(ids).logits
+    report = accelerate(model)
+    assert not report.swapped and reason in report.kept[EXPERTS]
+    assert_close(model(ids).logits, before)
+    model.set_experts_implementation("hycore")
+    with pytest.raises(ValueError, match=reason):
+        model(ids)
+
+
+@pytest.mark.parametrize(
+    ("attribute", "value", "reason"),
+    [
+        ("has_gate", False, "no gate"),
+        ("is_transposed", True, "transposed"),
+        ("is_concatenated", False, "interleaved"),
+        ("has_post_expert_norm", True, "norm their output"),
+        ("_apply_gate", lambda self, x: x.chunk(2, -1)[0], "gating function"),
+    ],
+)
+def test_other_layouts_are_refused(attribute, value, reason, device, monkeypatch):
+    _, model = stock_and_fused(QWEN, device)
+    experts = model.get_submodule(EXPERTS)
+    monkeypatch.setattr(type(experts) if callable(value) else experts, attribute, value, raising=False)
+    with pytest.raises(ValueError, match=reason):
+        model(prompts(device))
+
+
+def test_quantised_experts_are_kept(device):
+    model = random_model(HY3, device)
+    model.get_submodule(EXPERTS).to(torch.float8_e4m3fn)
+    assert accelerate(model).kept == {EXPERTS: "the experts are quantised"}
+
+
+def test_a_router_with_another_floor_is_kept(device):
+    stock, fused = stock_and_fused(ERNIE, device, moe_norm_min=0.9)
+    assert list(accelerate(fused).kept) == [ROUTER]
+    ids = prompts(device)
+    assert_same(fused(ids).logits, stock(ids).logits, stock.dtype)
+
+
+def test_a_layer_with_a_replaced_forward_is_kept(device):
+    model = random_model(HY3, device)
+    norm = model.get_submodule(ATTENTION[0]).q_norm
+    norm.forward = norm.forward
+    assert list(accelerate(model).kept) == [ATTENTION[0]]
+
+
+def test_a_dense_model_is_refused(device):
+    with pytest.raises(ValueError, match="LlamaForCausalLM has none"):
+        accelerate(random_model("llama", device, num_attention_heads=4))
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"dtype": torch.float32}, "qkv"),
+        ({"head_dim": 40}, "multiple of 16"),
+        ({"hidden_size": 96}, "multiple of 64"),
+        ({"moe_intermediate_size": 48}, "multiple of 32"),
+    ],
+)
+def test_what_the_kernels_cannot_take_is_an_error(changes, message, hopper):
+    _, model = stock_and_fused(HY3, hopper, **changes)
+    with pytest.raises(ValueError, match=message):
+        model(prompts(hopper))
