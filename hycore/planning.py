@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
 from typing import Annotated, NamedTuple
 
 import typer
@@ -37,8 +36,7 @@ def plan(
     pp: Annotated[int, typer.Option(min=1, help="Pipeline stages.")] = 1,
 ) -> None:
     """Show what each of tp x ep x pp ranks would hold. Reads only the config, and runs nothing."""
-    path = Path(model)
-    config = parse_config(files.read_object(path) if path.suffix == ".json" else files.read_config(model))
+    config = parse_config(files.find_config(model))
     parallel, sizes = Parallel(tp, ep, pp), sizes_of(config)
     shards = [parallel.shard(sizes, rank) for rank in range(parallel.world_size)]
     footprints = [footprint(config, shard) for shard in shards]
@@ -135,7 +133,7 @@ def _padded_span(part: Slice) -> str:
 
 def _table(ranks: list[dict[str, str]]) -> Table:
     columns = (Column(name, justify="right", overflow="fold") for name in ("rank", *ranks[0]))
-    table = Table(*columns, box=None, header_style="cyan", pad_edge=False)
+    table = Table(*columns, box=None, header_style="cyan", padding=(0, 1, 0, 0))
     for rank, facts in enumerate(ranks):
         table.add_row(str(rank), *facts.values())
     return table

@@ -35,6 +35,12 @@ def locate(source: str | Path, config_only: bool = False) -> Path:
         ) from error
 
 
+def find_config(source: str | Path) -> dict[str, Any]:
+    """The config in a JSON file, or in a checkpoint's folder or on the hub."""
+    path = Path(source)
+    return read_object(path) if path.suffix == ".json" or path.is_file() else read_config(source)
+
+
 def read_config(source: str | Path) -> dict[str, Any]:
     return read_object(locate(source, config_only=True) / CONFIG)
 

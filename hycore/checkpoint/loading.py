@@ -62,9 +62,7 @@ def from_config(
     `dtype` are as for `load`.
     """
     if not isinstance(config, Mapping):
-        path = Path(config)
-        is_file = path.suffix == ".json" or path.is_file()
-        config = files.read_object(path) if is_file else files.read_config(config)
+        config = files.find_config(config)
     device = choose_device(device)
     model = _announced_model(config, device, dtype).to_empty(device=device)
     model.origin, model.defaults = Origin(seed=seed), parse_defaults(config, {})
