@@ -92,6 +92,13 @@ def generate(
     temperature: Annotated[float | None, typer.Option(min=0, help=f"0 is greedy. {CHECKPOINTS}")] = None,
     top_k: Annotated[int | None, typer.Option(min=0, help=f"0 sets no limit. {CHECKPOINTS}")] = None,
     top_p: Annotated[float | None, typer.Option(min=0, max=1, help=CHECKPOINTS)] = None,
+    min_p: Annotated[float | None, typer.Option(min=0, max=1, help=CHECKPOINTS)] = None,
+    repetition_penalty: Annotated[float | None, typer.Option(help=f"1 is none. {CHECKPOINTS}")] = None,
+    frequency_penalty: Annotated[float | None, typer.Option(help=f"0 is none. {CHECKPOINTS}")] = None,
+    presence_penalty: Annotated[float | None, typer.Option(help=f"0 is none. {CHECKPOINTS}")] = None,
+    ignore_unsupported: Annotated[
+        bool, typer.Option("--ignore-unsupported", help="Skip what hycore lacks of the generation config.")
+    ] = False,
     seed: Annotated[int | None, typer.Option(min=0, help="Makes sampling repeatable.")] = None,
     stop_token_id: Annotated[list[int] | None, typer.Option(help=f"May be repeated. {CHECKPOINTS}")] = None,
     draft_tokens: Annotated[int, typer.Option(min=0, max=MAX_DRAFTS, help="MTP drafts in each step.")] = 0,
@@ -126,8 +133,10 @@ def generate(
     request: Prompt = [{"role": "user", "content": prompt}] if chat else prompt
     start = time.perf_counter()
     (output,) = hycore.generate(
-        loaded, [request], max_new_tokens, temperature, draft_tokens, top_k=top_k, top_p=top_p, seed=seed,
-        stop_token_ids=stop_token_id, fp8_cache=fp8_cache or fp8_query, fp8_query=fp8_query,
+        loaded, [request], max_new_tokens, temperature, draft_tokens, top_k=top_k, top_p=top_p, min_p=min_p,
+        repetition_penalty=repetition_penalty, frequency_penalty=frequency_penalty,
+        presence_penalty=presence_penalty, seed=seed, stop_token_ids=stop_token_id,
+        ignore_unsupported=ignore_unsupported, fp8_cache=fp8_cache or fp8_query, fp8_query=fp8_query,
         on_text=(lambda _, piece: print(piece, end="", flush=True)) if prints else None,
     )  # fmt: skip
     if not prints:

@@ -56,8 +56,8 @@ def read_object(path: Path) -> dict[str, Any]:
     return value
 
 
-def read_generation_config(folder: Path) -> dict[str, Any]:
-    return read_object(folder / GENERATION_CONFIG) if (folder / GENERATION_CONFIG).is_file() else {}
+def read_generation_config(folder: Path) -> dict[str, Any] | None:
+    return read_object(folder / GENERATION_CONFIG) if (folder / GENERATION_CONFIG).is_file() else None
 
 
 def list_shards(folder: Path) -> list[Path]:

@@ -14,8 +14,8 @@ from hycore.checkpoint.seeding import seed_parts
 from hycore.checkpoint.targets import draft_parts, draft_targets, trunk_parts, trunk_targets
 from hycore.models import Config, Model, parse_config
 from hycore.models.decoder import Origin
+from hycore.models.defaults import parse_defaults
 from hycore.models.draft import DraftHead
-from hycore.models.families import parse_defaults
 from hycore.models.placement import allocate, check_runs, choose_device, choose_dtype
 from hycore.parallel import Parallel, Ranks, connect
 from hycore.parallel.padding import checked_size

@@ -47,6 +47,8 @@ class Batch:
         space.page_table.copy_(self._tensor(table))
         space.cursor.copy_(self._cursor([len(request.prompt) - 1 for request in requests]))
         space.limit.copy_(self._cursor([request.capacity - 1 for request in requests]))
+        if space.history is not None:
+            space.history.start([request.prompt for request in requests])
 
     @torch.inference_mode()
     def run(self, prefill_chunk: int, cuda_graphs: bool) -> Iterator[list[list[int]]]:
@@ -88,14 +90,16 @@ class Batch:
             requests = slice(min(chunk), min(chunk) + ended)
             last = step.query_offsets[1 : ended + 1] - 1 if self.drafts else slice(ended)
             if ended:
-                space.sampler.choose(self._logits(hidden.normed[last]), requests, space.tokens[requests, 0])
+                logits = self._logits(hidden.normed[last], requests=requests)
+                space.sampler.choose(logits, requests, space.tokens[requests, 0])
             if self.drafts:
                 following = self._prompt_tokens(chunk, shift=1)
                 following[last] = space.tokens[requests, 0]
                 drafted.append(model.draft_forward(following, hidden, step, space.draft_cache).rows(last))
-        self._advance(1)
         if drafted:
             self._report(space.tokens, torch.zeros_like(space.cursor[0]))
+        self._advance(1)
+        if drafted:
             self._draft(Hidden(*map(torch.cat, zip(*drafted, strict=True))), space.shape.width)
 
     def decode(self, width: int) -> None:
@@ -104,7 +108,7 @@ class Batch:
         step = self._step(0, count, width)
         if (hidden := model(space.tokens.flatten(), step, space.cache)) is None:
             return
-        logits = self._logits(hidden.normed)
+        logits = self._logits(hidden.normed, self.drafts)
         if not self.drafts:
             space.sampler.choose(logits, slice(None), space.tokens[:, 0])
             self._advance(1)
@@ -127,10 +131,17 @@ class Batch:
             slots = wanted[1].masked_fill_(wanted[0] > last, -1).flatten()
         return Step(positions, slots, space.page_table[:, :width], lengths, space.query_offsets[count], count)
 
-    def _logits(self, hidden: Tensor) -> Tensor:
-        return self.model.unembed(hidden, for_sampling=True)
+    def _logits(self, hidden: Tensor, drafts: int = 0, requests: slice = slice(None)) -> Tensor:
+        """With the penalties. The last state of each of these requests follows its first `drafts` drafts."""
+        logits, history = self.model.unembed(hidden, for_sampling=True), self.space.history
+        if history is None:
+            return logits
+        return history.penalize(logits, requests, self.space.tokens[requests, 1 : 1 + drafts])
 
     def _advance(self, tokens: Tensor | int) -> None:
+        """Move past the tokens in the report."""
+        if self.space.history is not None:
+            self.space.history.record(self.space.report)
         self.space.cursor.add_(tokens)
         if not self.space.shape.ends_together:
             self.space.cursor.clamp_(max=self.space.limit)
@@ -146,7 +157,7 @@ class Batch:
     def _draft(self, hidden: Hidden, width: int) -> None:
         """Draft from the head's state at each request's last cached position, feeding it its own output."""
         for position, token in enumerate(self.space.tokens[:, 1:].unbind(1)):
-            self.space.sampler.draft(self._logits(hidden.normed), position, token)
+            self.space.sampler.draft(self._logits(hidden.normed, position), position, token)
             if position + 1 < self.drafts:
                 step = self._step(position, 1, width)
                 hidden = self.model.draft_forward(token, hidden, step, self.space.draft_cache)

@@ -9,6 +9,7 @@ import torch
 
 from hycore.checkpoint import load_draft
 from hycore.generation.batch import Batch
+from hycore.generation.penalties import Penalties
 from hycore.generation.requests import Request, admit, affordable_tokens
 from hycore.generation.sampling import Sampling
 from hycore.generation.text import Prompt, TextStream, decode, encode
@@ -50,8 +51,13 @@ def generate(
     *,
     top_k: int | None = None,
     top_p: float | None = None,
+    min_p: float | None = None,
+    repetition_penalty: float | None = None,
+    frequency_penalty: float | None = None,
+    presence_penalty: float | None = None,
     seed: int | None = None,
     stop_token_ids: Collection[int] | None = None,
+    ignore_unsupported: bool = False,
     on_text: Callable[[int, str], object] | None = None,
     fp8_cache: bool = False,
     fp8_query: bool = False,
@@ -62,8 +68,11 @@ def generate(
     """Continue a batch of prompts. Each is a string, a list of chat messages or a sequence of token ids.
 
     Args:
-        temperature, top_k, top_p, stop_token_ids: None follows the checkpoint's generation config.
+        temperature, top_k, top_p, min_p, stop_token_ids: None follows the checkpoint's generation config.
             A temperature of 0 is greedy, and a `top_k` of 0 sets no limit.
+        repetition_penalty: as in transformers, on the prompt and the output. None follows the checkpoint.
+        frequency_penalty, presence_penalty: as in vLLM, on the output alone. None follows the checkpoint.
+        ignore_unsupported: go on though the generation config asks for something else, such as beam search.
         draft_tokens: how many tokens the MTP head drafts in each step, up to 4. It is loaded if need be.
         seed: makes sampling repeatable, for the same arguments on the same kind of device.
         on_text: is called with a prompt's index and each new piece of its text.
@@ -81,7 +90,15 @@ def generate(
             defaults.temperature if temperature is None else temperature,
             defaults.top_k if top_k is None else top_k,
             defaults.top_p if top_p is None else top_p,
+            defaults.min_p if min_p is None else min_p,
+            Penalties(
+                defaults.repetition_penalty if repetition_penalty is None else repetition_penalty,
+                defaults.frequency_penalty if frequency_penalty is None else frequency_penalty,
+                defaults.presence_penalty if presence_penalty is None else presence_penalty,
+            ),
         )
+        if not ignore_unsupported:
+            defaults.check_supported(sampling.greedy)
         cache_format = CacheFormat(fp8_cache, fp8_query)
         seed = secrets.randbits(63) if seed is None else seed
         checked_size("seed", seed, 0, 2**64 - 1)

@@ -1,15 +1,17 @@
 """Chooses tokens from logits, and verifies drafts. Nothing here waits for the GPU."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
+from hycore.generation.penalties import Penalties
 from hycore.parallel.padding import checked_size
 
 COLDEST = 1e-6  # any lower temperature is greedy
 HOTTEST = 1e30  # keeps its products within FP32
+MAX_PENALTY = 1e3
 
 
 @dataclass(frozen=True)
@@ -17,33 +19,44 @@ class Sampling:
     temperature: float = 0.0
     top_k: int = 0
     top_p: float = 1.0
+    min_p: float = 0.0
+    penalties: Penalties = field(default_factory=Penalties)
 
     def __post_init__(self) -> None:
-        if not isinstance(self.temperature, int | float) or not 0 <= self.temperature <= HOTTEST:
-            raise ValueError(f"temperature must be a number from 0 to {HOTTEST:g}, got {self.temperature!r}")
         checked_size("top_k", self.top_k, least=0)
-        if not isinstance(self.top_p, int | float) or not 0 <= self.top_p <= 1:
-            raise ValueError(f"top_p must be from 0 to 1, got {self.top_p!r}")
+        for name, value, least, most in (
+            ("temperature", self.temperature, 0, HOTTEST),
+            ("top_p", self.top_p, 0, 1),
+            ("min_p", self.min_p, 0, 1),
+            ("repetition_penalty", self.penalties.repetition, 1 / MAX_PENALTY, MAX_PENALTY),
+            ("frequency_penalty", self.penalties.frequency, -MAX_PENALTY, MAX_PENALTY),
+            ("presence_penalty", self.penalties.presence, -MAX_PENALTY, MAX_PENALTY),
+        ):
+            if not isinstance(value, int | float) or not least <= value <= most:
+                raise ValueError(f"{name} must be a number from {least:g} to {most:g}, got {value!r}")
 
     @property
     def greedy(self) -> bool:
         return self.temperature < COLDEST or self.top_k == 1 or self.top_p == 0
 
     def candidates(self, logits: Tensor) -> tuple[Tensor, Tensor | None]:
-        """The logits that top-k leaves, with -inf for those that top-p then cuts; and their ids, or None."""
+        """The logits that top-k leaves, with -inf where top-p or min-p then cuts; and their ids, or None."""
         if 0 < self.top_k < logits.shape[-1]:
             best, ids = logits.topk(self.top_k)
         elif self.top_p < 1:
             best, ids = logits.sort(descending=True, stable=True)
         else:
-            return logits, None
+            best, ids = logits, None
         if self.top_p < 1:
             shares = (best / self.temperature).softmax(-1)
             best.masked_fill_(shares.cumsum(-1) - shares >= self.top_p, -math.inf)
+        if self.min_p:
+            least = best.amax(-1, keepdim=True) + self.temperature * math.log(self.min_p)
+            best = best.masked_fill(best < least, -math.inf)
         return best, ids
 
     def probabilities(self, logits: Tensor) -> Tensor:
-        """The temperature applies first, then top-k, then top-p."""
+        """The temperature applies first, then top-k, top-p and min-p."""
         best, ids = self.candidates(logits)
         shares = (best / self.temperature).softmax(-1)
         return shares if ids is None else torch.zeros_like(logits).scatter_(-1, ids, shares)

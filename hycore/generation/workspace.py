@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from hycore.generation.graphs import Graphed
+from hycore.generation.penalties import History, Penalties
 from hycore.generation.requests import Request, bytes_per_token
 from hycore.generation.sampling import RandomSampler, Sampler, Sampling
 from hycore.layers import CacheFormat
@@ -55,6 +56,9 @@ class Workspace:
         self.sampler = Sampler()
         if samples and not shape.sampling.greedy:
             self.sampler = RandomSampler(shape.sampling, rows, shape.drafts, vocab_size, model.device)
+        self.history = None
+        if samples and shape.sampling.penalties != Penalties():
+            self.history = History(shape.sampling.penalties, rows, vocab_size, model.device)
         self.graphs: dict[int, Graphed] = defaultdict(Graphed)
         """One for each number of pages that a step sees."""
 

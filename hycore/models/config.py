@@ -73,13 +73,3 @@ class Config:
             expert_width=self.moe.width if self.moe else 0,
             block=FP8_BLOCK if self.fp8 and self.fp8.scaling == "block" else None,
         )
-
-
-@dataclass(frozen=True)
-class GenerationDefaults:
-    """How a checkpoint's authors would have it sampled."""
-
-    stop_token_ids: frozenset[int] = frozenset()
-    temperature: float = 0.0
-    top_k: int = 0
-    top_p: float = 1.0

@@ -20,7 +20,8 @@ from hycore.layers import (
     normalize,
 )
 from hycore.layers.step import pages_for
-from hycore.models.config import Config, GenerationDefaults
+from hycore.models.config import Config
+from hycore.models.defaults import GenerationDefaults
 from hycore.models.draft import DraftHead
 from hycore.models.layer import DecoderLayer, Hidden
 from hycore.parallel import Ranks

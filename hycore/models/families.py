@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from hycore.models.config import DTYPES, Config, GenerationDefaults, MoEConfig
+from hycore.models.config import DTYPES, Config, MoEConfig
 from hycore.models.sections import parse_quantization, parse_rope
 from hycore.models.settings import Settings
 from hycore.parallel.configs import DEFAULT_HEAD_DIMS
@@ -56,17 +56,6 @@ def parse_config(values: Mapping[str, Any]) -> Config:
         mtp_layers=settings.integer("num_nextn_predict_layers", 0, least=0),
         dtype=DTYPES[settings.supported(settings.spelling("dtype", "torch_dtype"), *DTYPES)],
         fp8=parse_quantization(settings),
-    )
-
-
-def parse_defaults(config: Mapping[str, Any], generation_config: Mapping[str, Any]) -> GenerationDefaults:
-    settings = Settings(generation_config, "the generation config")
-    samples = settings.flag("do_sample", False)
-    return GenerationDefaults(
-        stop_token_ids=settings.token_ids("eos_token_id") or Settings(config).token_ids("eos_token_id"),
-        temperature=settings.number("temperature", 1.0, or_zero=True) if samples else 0.0,
-        top_k=max(0, settings.integer("top_k", 0, least=-1)),
-        top_p=settings.number("top_p", 1.0, or_zero=True),
     )
 
 

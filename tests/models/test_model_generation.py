@@ -25,6 +25,7 @@ import hycore
 from hycore.cli import app
 from hycore.generation import graphs
 from hycore.generation.batch import Batch
+from hycore.generation.penalties import Penalties
 from hycore.generation.requests import Request
 from hycore.generation.sampling import Sampler, Sampling
 from hycore.generation.text import TextStream
@@ -85,6 +86,8 @@ def test_decoding_goes_on_as_the_page_table_widens(oracle, checkpoint, device):
         {"temperature": 1, "top_p": 0.9},
         {"temperature": 1, "top_k": 9, "draft_tokens": 2},
         {"fp8_cache": True, "fp8_query": True},
+        {"repetition_penalty": 1.5},
+        {"temperature": 1, "min_p": 0.1, "frequency_penalty": 1, "presence_penalty": 1, "draft_tokens": 2},
     ],
     ids=lambda options: ",".join(options) or "plain",
 )
@@ -111,7 +114,9 @@ def test_only_the_reference_attention_gets_a_widening_table(head_dim, device, mo
 def sampling_batch(model):
     hycore.load_draft(model)
     requests = [Request(0, random_ids(n), 60, 2) for n in (5, 20)]
-    batch = make_batch(model, requests, Sampling(1.0, 20, 0.9), CacheFormat(True, True))
+    batch = make_batch(
+        model, requests, Sampling(1.0, 20, 0.9, 0.1, Penalties(1.2, 0.1, 0.1)), CacheFormat(True, True)
+    )
     batch.prefill(8192)
     return batch
 
@@ -182,20 +187,6 @@ def test_a_seed_makes_sampling_repeatable(checkpoint, device):
     assert first == again != other
     assert first[0] != first[1]
     assert unseeded != unseeded_again
-
-
-def test_the_generation_config_supplies_what_is_not_given(editable):
-    settings = {"temperature": 0.7, "top_k": 5, "top_p": 0.8}
-    edit_config(editable, eos_token_id=1)
-    edit_config(editable, "generation_config.json", do_sample=True, eos_token_id=[2, 3], **settings)
-    model = hycore.load(editable, "cpu")
-
-    def run(**options):
-        return hycore.generate(model, [[1, 2]], 12, seed=0, **options)
-
-    assert model.defaults.stop_token_ids == {2, 3}
-    assert run(temperature=None) == run(**settings) != run(temperature=None, top_k=0)
-    assert run() == run(temperature=1, top_k=1) == run(temperature=1e-30) != run(**settings)
 
 
 def add_tokenizer(folder, template=None):
@@ -284,6 +275,10 @@ def test_nothing_to_generate(device):
         ({"temperature": float("nan")}, "temperature"),
         ({"top_k": 0.5}, "top_k"),
         ({"top_p": 90}, "top_p"),
+        ({"min_p": 2}, "min_p"),
+        ({"repetition_penalty": 0}, "repetition_penalty"),
+        ({"frequency_penalty": "1"}, "frequency_penalty"),
+        ({"presence_penalty": float("inf")}, "presence_penalty"),
         ({"seed": -1}, "seed"),
         ({"draft_tokens": 5}, "draft_tokens must be an integer from 0 to 4"),
         ({"draft_tokens": 2}, "draft_tokens needs an MTP head"),

@@ -1,17 +1,20 @@
 import pytest
 import torch
 from torch.testing import assert_close
-from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from hycore.generation.sampling import RandomSampler, Sampling
 
 
+@pytest.mark.parametrize("min_p", [0, 0.2, 1])
 @pytest.mark.parametrize(("top_k", "top_p"), [(0, 1), (7, 1), (0, 0.8), (20, 0.6), (1000, 0.01)])
-def test_probabilities_equal_those_of_transformers(top_k, top_p, device):
+def test_probabilities_equal_those_of_transformers(top_k, top_p, min_p, device):
     logits = expected = 2 * torch.randn(9, 300)
-    for warper in TemperatureLogitsWarper(0.7), TopKLogitsWarper(top_k or 300), TopPLogitsWarper(top_p):
+    cuts = TopKLogitsWarper(top_k or 300), TopPLogitsWarper(top_p), MinPLogitsWarper(min_p)
+    for warper in TemperatureLogitsWarper(0.7), *cuts:
         expected = warper(None, expected)
-    assert_close(Sampling(0.7, top_k, top_p).probabilities(logits.to(device)).cpu(), expected.softmax(-1))
+    sampling = Sampling(0.7, top_k, top_p, min_p)
+    assert_close(sampling.probabilities(logits.to(device)).cpu(), expected.softmax(-1))
 
 
 def assert_drawn_from(tokens, p):
@@ -21,7 +24,8 @@ def assert_drawn_from(tokens, p):
 
 
 @pytest.mark.parametrize(
-    "sampling", [Sampling(0.5), Sampling(2, 4), Sampling(1, 0, 0.7), Sampling(3, 5, 0.6)]
+    "sampling",
+    [Sampling(0.5), Sampling(2, 4), Sampling(1, 0, 0.7), Sampling(3, 5, 0.6), Sampling(2, min_p=0.5)],
 )
 def test_chosen_tokens_have_those_probabilities(sampling, device):
     rows, logits = 100_000, torch.randn(8).to(device)

@@ -37,8 +37,13 @@ def reused(spaces):
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"draft_tokens": 2, "fp8_cache": True}, {"temperature": 1, "top_k": 9, "draft_tokens": 1}],
-    ids=["plain", "drafts", "sampled"],
+    [
+        {},
+        {"draft_tokens": 2, "fp8_cache": True},
+        {"temperature": 1, "top_k": 9, "draft_tokens": 1},
+        {"repetition_penalty": 5},
+    ],
+    ids=["plain", "drafts", "sampled", "penalised"],
 )
 def test_later_calls_reuse_the_workspace_and_get_what_a_first_call_would(spaces, options, device):
     model, calls = new_model(device), [([5, 40], 6, 1), ([70, 1], 9, 2), ([16, 16], 3, 3)]

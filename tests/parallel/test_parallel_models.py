@@ -152,6 +152,7 @@ def test_every_rank_generates_the_tokens_of_one(pool, written, family, parallel)
     calls = [
         {"max_new_tokens": 4, "prefill_chunk": 20},
         {"max_new_tokens": 4, "draft_tokens": 2, "temperature": 0.8, "seed": 3, "stop_token_ids": range(40)},
+        {"max_new_tokens": 4, "draft_tokens": 1, "repetition_penalty": 0.3, "frequency_penalty": 3},
     ]
     expected = jobs.generate(None, written(family), calls)
     assert pool.run(jobs.generate, parallel, written(family), calls) == [expected] * parallel.world_size
