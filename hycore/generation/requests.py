@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from hycore.layers import CacheFormat
 from hycore.layers.step import PAGE_SIZE, pages_for
 from hycore.models import Model
-from hycore.models.placement import free_bytes
+from hycore.models.memory import free_bytes
 
 MAX_BATCH = 256  # bounds the logits and the sampler's buffers, which are as wide as the vocabulary
 CACHE_SHARE = 0.7  # of the free memory; the rest is for activations

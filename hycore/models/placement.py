@@ -1,13 +1,13 @@
 """The device and dtype that a model runs in, and whether it can."""
 
 import os
-from pathlib import Path
 
 import torch
 from torch import nn
 
 from hycore.layers import Attention, ExpertSlots, Linear, MoE, RopeTable
 from hycore.models.config import DTYPES, Config
+from hycore.models.memory import free_bytes
 from hycore.ops.library import runs_kernels
 from hycore.parallel import Parallel, Ranks
 from hycore.reference.numerics import FP8_BLOCK
@@ -45,15 +45,6 @@ def choose_dtype(dtype: torch.dtype | None, config: Config, device: torch.device
     if dtype not in usable:
         raise ValueError(f"dtype on {device} must be one of {', '.join(map(str, usable))}, got {dtype!r}")
     return dtype
-
-
-def free_bytes(device: torch.device, ranks: Ranks) -> int:
-    """One rank's share."""
-    if device.type == "cuda":
-        idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return torch.cuda.mem_get_info(device)[0] // ranks.on_device + idle
-    _, _, rest = Path("/proc/meminfo").read_text().partition("MemAvailable:")
-    return 1024 * int(rest.split()[0]) // ranks.on_device
 
 
 def bytes_of(module: nn.Module) -> int:
