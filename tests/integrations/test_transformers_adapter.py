@@ -201,10 +201,21 @@ def test_ernie_without_shared_experts(device):
     assert_same(fused(ids).logits, stock(ids).logits, stock.dtype)
 
 
-def test_a_hook_on_the_experts_runs(device):
+@pytest.mark.parametrize(
+    ("family", "name"),
+    [(HY3, EXPERTS), (ERNIE, f"{ROUTER}.moe_statics")] + [(HY3, f"{ATTENTION[0]}.{x}_norm") for x in "qk"],
+)
+def test_a_hook_on_a_fused_module_runs(family, name, device):
+    models, ids = stock_and_fused(family, device), prompts(device)
+    for model in models:
+        model.get_submodule(name).register_forward_hook(lambda module, args, y: -y)
+    assert_same(*(model(ids).logits for model in models), models[0].dtype)
+
+
+def test_a_norm_of_another_class_runs(device):
     models, ids = stock_and_fused(HY3, device), prompts(device)
     for model in models:
-        model.get_submodule(EXPERTS).register_forward_hook(lambda module, args, y: -y)
+        model.set_submodule(f"{ATTENTION[0]}.k_norm", torch.nn.Tanh())
     assert_same(*(model(ids).logits for model in models), models[0].dtype)
 
 

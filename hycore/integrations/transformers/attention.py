@@ -9,9 +9,9 @@ from torch import Tensor
 from transformers import Cache
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.ernie4_5_moe.modeling_ernie4_5_moe import Ernie4_5_MoeAttention
-from transformers.models.hy_v3.modeling_hy_v3 import HYV3Attention, eager_attention_forward
+from transformers.models.hy_v3.modeling_hy_v3 import HYV3Attention, HYV3RMSNorm, eager_attention_forward
 
-from hycore.integrations.transformers.stock import needs_stock
+from hycore.integrations.transformers.stock import must_be_called, needs_stock
 from hycore.ops.rope_norm_store import rope_norm
 
 # Where the argument is `past_key_values`, a keyword `cache` is meant for the attention function.
@@ -19,7 +19,7 @@ CACHE_ARGUMENT = "cache" if "cache" in signature(HYV3Attention.forward).paramete
 
 
 class FusedPrologue:
-    """Goes before a stock attention class, whose subclass supplies `rope_options()`."""
+    """Goes before a stock attention class, whose subclass supplies `rope_options()`, or None if it cannot."""
 
     def forward(
         self: Any,
@@ -31,12 +31,12 @@ class FusedPrologue:
     ) -> tuple[Tensor, Tensor | None]:
         cache = kwargs.pop(CACHE_ARGUMENT, past_key_values)
         stock = partial(super().forward, hidden_states, position_embeddings, attention_mask, cache)  # type: ignore[misc]
-        if needs_stock(hidden_states, *position_embeddings):
+        options = self.rope_options()
+        if options is None or needs_stock(hidden_states, *position_embeddings):
             return stock(**kwargs)
         q, k, v = (
             project(hidden_states).flatten(0, 1) for project in (self.q_proj, self.k_proj, self.v_proj)
         )
-        options = self.rope_options()
         # Only the first layer that is trained gets here with gradients, and so projects twice.
         if needs_stock(q, k, v, *(x for x in options.values() if isinstance(x, Tensor))):
             return stock(**kwargs)
@@ -60,7 +60,9 @@ class FusedPrologue:
 
 
 class FusedHy3Attention(FusedPrologue, HYV3Attention):  # type: ignore[misc]
-    def rope_options(self) -> dict[str, Any]:
+    def rope_options(self) -> dict[str, Any] | None:
+        if any(type(norm) is not HYV3RMSNorm or must_be_called(norm) for norm in (self.q_norm, self.k_norm)):
+            return None
         return {
             "q_weight": self.q_norm.weight,
             "k_weight": self.k_norm.weight,

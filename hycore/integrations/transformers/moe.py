@@ -11,7 +11,7 @@ from transformers.models.ernie4_5_moe.modeling_ernie4_5_moe import (
 from transformers.models.hy_v3.modeling_hy_v3 import HYV3MoE, HYV3TopKRouter
 
 from hycore.integrations.transformers.experts import IMPLEMENTATION, experts_arguments
-from hycore.integrations.transformers.stock import needs_stock
+from hycore.integrations.transformers.stock import must_be_called, needs_stock
 from hycore.ops.fused_moe import fused_moe
 from hycore.ops.linear import linear
 from hycore.ops.route import grouped_topk
@@ -21,7 +21,7 @@ class FusedRouter:
     """Goes before a stock router class, whose subclass supplies `selection()`."""
 
     def forward(self: Any, hidden_states: Tensor, *bias: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        if needs_stock(hidden_states, self.weight):
+        if needs_stock(hidden_states, self.weight) or must_be_called(*self.children()):
             return super().forward(hidden_states, *bias)  # type: ignore[misc]
         x = hidden_states.flatten(0, -2)
         if self.weight.dtype == x.dtype:
@@ -52,7 +52,8 @@ class FusedBlock:
         gate, experts = self.gate, self.experts
         # PEFT wraps a module, and `output_router_logits` hooks one: then each has to be called.
         ours = isinstance(gate, FusedRouter) and hasattr(experts, "is_concatenated")
-        if ours and experts.config._experts_implementation == IMPLEMENTATION and _unwatched(gate, experts):
+        ours = ours and experts.config._experts_implementation == IMPLEMENTATION
+        if ours and not must_be_called(gate, *gate.children(), experts):
             arguments = experts_arguments(experts)
             if not needs_stock(hidden_states, gate.weight, *arguments.values()):
                 x = hidden_states.flatten(0, -2)
@@ -71,7 +72,3 @@ class FusedHy3Block(FusedBlock, HYV3MoE):  # type: ignore[misc]
 class FusedErnieBlock(FusedBlock, Ernie4_5_MoeSparseMoeBlock):  # type: ignore[misc]
     def selection(self: Any) -> dict[str, Any]:
         return self.gate.selection()
-
-
-def _unwatched(*modules: nn.Module) -> bool:
-    return not any(x._forward_hooks or x._forward_pre_hooks or "forward" in vars(x) for x in modules)

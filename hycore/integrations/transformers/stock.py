@@ -1,7 +1,7 @@
 """Which calls are left to transformers."""
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 
 def needs_stock(*inputs: Tensor) -> bool:
@@ -12,3 +12,8 @@ def needs_stock(*inputs: Tensor) -> bool:
     if torch.is_autocast_enabled(inputs[0].device.type):
         return True
     return torch.is_grad_enabled() and any(x.requires_grad for x in inputs)
+
+
+def must_be_called(*modules: nn.Module) -> bool:
+    """Whether any has a hook or a replaced `forward`, which an operator that reads its weights would skip."""
+    return any(x._forward_hooks or x._forward_pre_hooks or "forward" in vars(x) for x in modules)
