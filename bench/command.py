@@ -28,9 +28,13 @@ RIVALS = {"vllm": "vllm", "compile": "triton"}  # and the package that each need
 OWN_SIZES = "Your own sizes (the others are those of --shape or --config, or else the default's)"
 WHOLE_MODEL = "A whole model, instead of the operators"
 RANDOM_CASES = "Random shapes of MoE models, instead of the named ones"
-MODES = {"model": (WHOLE_MODEL, ()), "random": (RANDOM_CASES, ("op", "tune", "plot"))}
+SAVED = "Saved results, instead of timing"
+MODES = {
+    "model": (WHOLE_MODEL, ("rival", "cpu", "json")),
+    "random": (RANDOM_CASES, ("rival", "cpu", "json", "op", "tune", "plot")),
+    "load": (SAVED, ("cpu", "plot")),
+}
 """By the option that starts it: a mode's panel, and the options of the default mode that it takes too."""
-SHARED_OPTIONS = "rival", "cpu", "json"
 
 
 def _list_of(choices: Collection[str], note: str) -> Any:
@@ -108,7 +112,7 @@ def bench(
     ),
     load: Annotated[
         Path | None,
-        typer.Option(exists=True, dir_okay=False, help="Print and plot saved results; time nothing."),
+        typer.Option(exists=True, dir_okay=False, help="Print and plot this JSON.", rich_help_panel=SAVED),
     ] = None,
 ) -> None:
     """Check the operators, then time them beside their rivals and the roofline. Or time a whole model.
@@ -181,7 +185,7 @@ def _check_mode(context: typer.Context) -> None:
     modes = {panel: name for name, (panel, _) in MODES.items()}
     for option in context.command.params:
         source = context.get_parameter_source(str(option.name))
-        if source is None or source.name != "COMMANDLINE" or option.name in SHARED_OPTIONS:
+        if source is None or source.name != "COMMANDLINE":
             continue
         own = modes.get(getattr(option, "rich_help_panel", ""))
         if own != mode and not (mode and option.name in MODES[mode][1]):

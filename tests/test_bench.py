@@ -183,6 +183,7 @@ def test_saved_results_are_printed_and_plotted_again(run, tmp_path):
         ("--model other.json --op linear", "--op does not go with --model"),
         ("--model other.json --rival compile", "--rival takes vllm, none"),
         ("--model other.json --batch 0", "--batch takes positive"),
+        ("--load other.json --op linear", "--op does not go with --load"),
         ("--load missing.json", "does not exist"),
         ("--load other.json", "does not hold the results"),
     ],

@@ -110,5 +110,10 @@ def _scale(settings: Settings, module: str, rank: int) -> float:
         for pattern in patterns
         if any(re.fullmatch(rf"(.*\.)?({pattern})", name) for name in (module, f"{module}.weight"))
     )
-    alpha = next(alphas, settings.number("lora_alpha", 8))
+    try:
+        alpha = next(alphas, settings.number("lora_alpha", 8))
+    except re.error as error:
+        raise ValueError(
+            f"the keys of alpha_pattern in {CONFIG} must be regular expressions: {error}"
+        ) from None
     return alpha / (math.sqrt(rank) if settings.flag("use_rslora", False) else rank)

@@ -32,7 +32,7 @@ class Sampling:
             ("frequency_penalty", self.penalties.frequency, -MAX_PENALTY, MAX_PENALTY),
             ("presence_penalty", self.penalties.presence, -MAX_PENALTY, MAX_PENALTY),
         ):
-            if not isinstance(value, int | float) or not least <= value <= most:
+            if isinstance(value, bool) or not isinstance(value, int | float) or not least <= value <= most:
                 raise ValueError(f"{name} must be a number from {least:g} to {most:g}, got {value!r}")
 
     @property

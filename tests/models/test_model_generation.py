@@ -279,6 +279,7 @@ def test_nothing_to_generate(device):
         ({"repetition_penalty": 0}, "repetition_penalty"),
         ({"frequency_penalty": "1"}, "frequency_penalty"),
         ({"presence_penalty": float("inf")}, "presence_penalty"),
+        ({"presence_penalty": True}, "presence_penalty"),
         ({"seed": -1}, "seed"),
         ({"draft_tokens": 5}, "draft_tokens must be an integer from 0 to 4"),
         ({"draft_tokens": 2}, "draft_tokens needs an MTP head"),
