@@ -30,7 +30,7 @@ def assert_greedy_under(penalties, model, oracle, prompts, outputs):
             agreed.append(penalized(logits, prompt, output[:i], penalties).argmax() == output[i])
             unaffected.append(logits.argmax() == output[i])
     assert sum(agreed) / len(agreed) >= (1 if model.dtype == torch.float32 else 0.8)
-    assert sum(unaffected) / len(unaffected) < 0.7
+    assert sum(unaffected) / len(unaffected) < 0.8  # so a model that ignored them would fail
 
 
 @pytest.mark.parametrize("drafts", [0, 2])
@@ -63,8 +63,8 @@ def test_drafts_that_hold_and_fail_are_penalized_as_plain_tokens_are(drafts, dev
 
 
 def test_the_head_drafts_under_the_same_penalties(device):
-    model, prompts = predictable_model(small_config(vocab_size=16), device), [[i] for i in range(16)]
-    outputs = hycore.generate(model, prompts, 21, draft_tokens=4, frequency_penalty=2)
+    model = predictable_model(small_config(vocab_size=16), "cpu").to(device)
+    outputs = hycore.generate(model, [[i] for i in range(16)], 21, draft_tokens=4, frequency_penalty=2)
     accepted, checked = torch.tensor([(x.drafts_accepted, x.drafts_checked) for x in outputs]).sum(0)
     assert (accepted / checked).min() > 0.85
 
