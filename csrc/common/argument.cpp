@@ -135,6 +135,19 @@ Bytes Argument::bytes() const {
   return {begin, begin + span * (dtype_ == Dtype::Long ? 8 : dtype_ == Dtype::Bool ? 1 : size_of(type()))};
 }
 
+Dtype dtype_of(Type type) {
+  switch (type) {
+    case Type::kBF16:
+      return Dtype::BFloat16;
+    case Type::kFP16:
+      return Dtype::Half;
+    case Type::kFP8:
+      return kFP8;
+    default:
+      return Dtype::Float;
+  }
+}
+
 Type Argument::type() const {
   switch (dtype_) {
     case Dtype::BFloat16:

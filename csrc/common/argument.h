@@ -23,6 +23,7 @@ constexpr Dtype kFP8 = Dtype::Float8_e4m3fn;
 
 std::ostream& operator<<(std::ostream& out, Shape shape);
 const char* name_of(Dtype dtype);
+Dtype dtype_of(Type type);
 
 // Raises ValueError unless `condition` holds. The message starts with the name of the argument at fault.
 template <class... Words>

@@ -32,6 +32,9 @@ class History {
   // with a long start more time. It is granted only where that keeps what may be running known, and short.
   bool release_early();
 
+  // The call ends in another library's kernel, which leaves the next call nothing to rely on.
+  void disown() { captures_ = false; }
+
   // After the call's last launch.
   void close();
 

@@ -41,7 +41,7 @@ class Call {
   }
   History& history() { return history_; }
 
-  // Leaves a call to the operator's Python implementation, because a library's kernel suits it better.
+  // Leaves a call to the operator's Python implementation, for a shape that no kernel takes.
   void decline() { gpu_.hopper = false; }
 
  private:

@@ -1,6 +1,6 @@
 #include "rows/binding.h"
 
-#include "linear/linear.h"
+#include "linear/cublas.h"
 
 namespace hycore {
 namespace {
@@ -35,7 +35,13 @@ std::tuple<Tensor, Tensor> binding(Call& call, const Tensor& x, const MaybeTenso
           "weight in FP8 must have sizes that are multiples of 16, and whole blocks of scales; got shape ",
           weight.shape());
   require(!fp8 || weight.stride(0) >= depth, "weight in FP8 must have rows that do not overlap");
-  if (in.kernel_takes()) in.require_kernel(), weight.aligned_rows();
+  if (!in.kernel_takes()) {
+    call.decline();
+    return {};
+  }
+  in.require_kernel(), weight.aligned_rows();
+
+  Tensor total = in.allocate_total(call);
   LinearParams p{
       .rows = in.params,
       .weight = weight.matrix(),
@@ -44,14 +50,10 @@ std::tuple<Tensor, Tensor> binding(Call& call, const Tensor& x, const MaybeTenso
       .scale_per_channel = scale.numel() > 1,
       .block_scaled = block_scaled,
   };
-  if (p.rows.rows > 0 && (!in.kernel_takes() || !linear_takes(p))) {
-    call.decline();
-    return {};
-  }
+  if (p.rows.rows > 0 && !linear_takes(p)) return {linear_in_cublas(call, p, dtype), std::move(total)};
 
-  Tensor out = call.empty({p.rows.rows, channels}, dtype), total = in.allocate_total(call);
+  Tensor out = call.empty({p.rows.rows, channels}, dtype);
   if (p.rows.rows > 0) {
-    p.rows = in.params;
     p.out = {out.data_ptr(), channels, dtype == Dtype::Float ? Type::kFP32 : in.x.type()};
     const size_t scratch = linear_scratch_bytes(p, call.gpu());
     // Without a norm, this is the end of a block of layers. What follows has a norm and weights to fetch.

@@ -3,7 +3,6 @@
 
 #include <algorithm>
 
-#include "common/arena.h"
 #include "common/launch.cuh"
 
 namespace hycore {
@@ -25,7 +24,6 @@ struct Layout {
       : p{given}, steps(p.rows.columns * size_of(p.weight.type) / kSwizzleBytes) {
     const int tokens = p.rows.rows, tiles = ceil_div(p.channels, kMmaRows),
               team = kThreads / ceil_pow2(tokens);
-    const bool prepared = p.rows.changes_values() || p.weight.type == Type::kFP8;
     int splits = tokens * steps * kSwizzleBytes < kSplitFromBytes ? 1 : std::min(kMaxTerms, steps);
     while (splits > 1 && resident_clusters(gpu, splits) < tiles) --splits;
     p.block_rows = ceil_div(p.channels, round_up(tiles, resident_clusters(gpu, splits)));
@@ -34,13 +32,13 @@ struct Layout {
       p.slices = splits > 1 ? 1 : std::min({kMmaRows / p.block_rows, widest / tokens, kMaxTerms, steps});
       return p.rounds = ceil_div(steps, p.slices * splits);
     };
-    if (prepared && !p.block_scaled && splits == 1 && tiles <= gpu.sms && team >= 32 &&
+    if (p.prepares_tokens() && !p.block_scaled && splits == 1 && tiles <= gpu.sms && team >= 32 &&
         p.rows.columns <= kMaxChunks * 8 * team && slice(kNarrowest) <= kMaxKeptRounds) {
       p.team = team;
     } else {
       slice(p.block_scaled ? kWidestBlockScaled : kWidest);
     }
-    needs_row_kernel = prepared && !p.team;
+    needs_row_kernel = p.prepares_tokens() && !p.team;
     width = std::max(ceil_pow2(p.slices * tokens), splits > 1 ? 2 * kNarrowest : kNarrowest);
     p.per_row = 1.f / p.block_rows, p.per_slice = 1.f / p.slices;
 
@@ -65,15 +63,6 @@ struct Layout {
                     {{rows, matrix.stride, box_rows}, {steps, step, p.slices}, unused, unused});
   }
 
-  // Where the row kernel leaves the tokens.
-  Matrix take_tokens(Arena& arena, RowParams& rows) const {
-    const Matrix tokens = arena.take_matrix(rows.rows, rows.columns, p.weight.type);
-    (tokens.type == Type::kFP8 ? rows.fp8.data : rows.out) = tokens.data;
-    rows.fp8.per_block = p.block_scaled && !rows.fp8.given_scale;
-    rows.fp8.scales = arena.take<float>(rows.rows * rows.fp8.groups(rows.columns));
-    return tokens;
-  }
-
   Params p;
   int steps, width;
   bool needs_row_kernel;
@@ -92,10 +81,7 @@ bool linear_takes(const LinearParams& p) {
 }
 
 size_t linear_scratch_bytes(const LinearParams& params, const Gpu& gpu) {
-  Layout layout(params, gpu);
-  Arena arena(nullptr);
-  if (layout.needs_row_kernel) layout.take_tokens(arena, layout.p.rows);
-  return arena.bytes();
+  return Layout(params, gpu).needs_row_kernel ? params.token_bytes(params.rows.rows) : 0;
 }
 
 void linear(const LinearParams& params, void* scratch, const Gpu& gpu) {
@@ -104,7 +90,7 @@ void linear(const LinearParams& params, void* scratch, const Gpu& gpu) {
   Matrix tokens = p.rows.in;
   if (layout.needs_row_kernel) {
     Arena arena(scratch);
-    tokens = layout.take_tokens(arena, p.rows);
+    tokens = p.take_tokens(arena, p.rows.rows);
     prepare_rows(p.rows, {}, gpu);
     p.in_scales = p.rows.fp8.scales, p.rows.settled = true;
   }

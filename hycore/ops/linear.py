@@ -4,15 +4,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from hycore import reference
-from hycore.ops import rows
-from hycore.ops.library import register, runs_kernels
-from hycore.reference.linear import by_group
-from hycore.reference.rows import Fp8Scaling, Norm
-
-TOKEN_MULTIPLE = 16  # with several groups, cuBLAS has kernels only for aligned numbers of tokens
+from hycore.ops.library import register
+from hycore.reference.rows import Norm
 
 
 def linear(
@@ -49,19 +44,7 @@ def norm_linear(
     return y, x if norm.residual is None else total
 
 
-def scaled_product(
-    stored: Tensor, scale: Tensor, weight: Tensor, weight_scale: Tensor, dtype: torch.dtype
-) -> Tensor:
-    """The product of two FP8 matrices through cuBLAS, with scales [T, groups] and [groups, N]."""
-    tokens = len(stored)
-    if len(weight_scale) > 1:
-        spare = 0, 0, 0, -tokens % TOKEN_MULTIPLE
-        stored = pad(stored.view(torch.uint8), spare).view(stored.dtype) if spare[-1] else stored
-        scale = pad(scale.expand(-1, len(weight_scale)), spare).T.contiguous().T
-    return torch._scaled_mm(stored, weight.T, scale, weight_scale.contiguous(), out_dtype=dtype)[:tokens]
-
-
-def _composed(
+def _portable(
     x: Tensor,
     residual: Tensor | None,
     gain: Tensor | None,
@@ -72,25 +55,8 @@ def _composed(
     input_scale: Tensor | None,
     out_dtype: torch.dtype | None,
 ) -> tuple[Tensor, Tensor]:
-    hopper = runs_kernels(x.device)
-    steps = rows if hopper and rows.kernel_takes(weight.shape[1]) else reference
-    fp8: Fp8Scaling | None = None
-    if hopper and weight_scale is not None:
-        weight_scale = by_group(weight_scale, len(weight))
-        fp8 = input_scale if input_scale is not None else "block" if len(weight_scale) > 1 else "token"
-
-    prepared, scale, total = x, None, x
-    if gain is not None:
-        prepared, scale, total = steps.rms_norm(x, gain, eps, residual, fp8)
-    elif gated:
-        prepared, scale = steps.swiglu(x, fp8)
-    elif fp8 is not None:
-        prepared, scale = steps.quantize(x, fp8)
-
-    if scale is None or weight_scale is None:
-        y = reference.linear(prepared, weight, weight_scale, input_scale, out_dtype=out_dtype)
-    else:
-        y = scaled_product(prepared, scale, weight, weight_scale, x.dtype)
+    normed, _, total = (x, None, x) if gain is None else reference.rms_norm(x, gain, eps, residual)
+    y = reference.linear(normed, weight, weight_scale, input_scale, gated, out_dtype)
     return y, x.new_empty(0) if residual is None else total.contiguous()
 
 
@@ -100,4 +66,4 @@ def _fake(x: Tensor, residual: Tensor | None, *args: Any) -> tuple[Tensor, Tenso
     return y, x.new_empty((0,) if residual is None else x.shape)
 
 
-_op = register("linear", _composed, _fake)
+_op = register("linear", _portable, _fake)

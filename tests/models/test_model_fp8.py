@@ -25,7 +25,6 @@ from transformers import AutoModelForCausalLM
 
 import hycore
 from hycore.layers import CacheFormat, Span, Step
-from hycore.ops.linear import scaled_product
 
 # FP8 keeps 3 bits, so each product's input is off by about 3%, and the logits after three or four layers by
 # 10 to 20%. A scale in the wrong place is off by a factor of up to 4.
@@ -115,27 +114,6 @@ def test_cublas_equals_the_reference(inputs, groups, static, dtype, hopper):
         assert (y.shape, y.dtype) == ((tokens, 208), dtype)
         # The result is rounded to 16 bits, and an input halfway between two FP8 values may go either way.
         assert median_error(y.float(), hycore.linear(x.float(), weight, scale, input_scale)) < 0.01
-
-
-@pytest.mark.parametrize("static", [False, True])
-@pytest.mark.parametrize(("tokens", "groups"), [(1, 1), (5, 1), (1, 3), (16, 3)])
-def test_cublas_is_given_the_layouts_that_it_takes(tokens, groups, static, monkeypatch):
-    def scaled_mm(a, b, a_scale, b_scale, out_dtype):
-        assert a.is_contiguous() and b.T.is_contiguous()
-        assert a_scale.shape == (len(a), groups) and a_scale.T.is_contiguous()
-        assert b_scale.shape == (groups, 32) and b_scale.is_contiguous()
-        assert groups == 1 or len(a) % 16 == 0
-        size = 384 // groups
-        return (a.float() * a_scale.repeat_interleave(size, 1)) @ (
-            b.float() * b_scale.repeat_interleave(size, 0)
-        )
-
-    monkeypatch.setattr(torch, "_scaled_mm", scaled_mm)
-    input_scale = torch.tensor([0.01]) if static else None
-    x, weight, scale = torch.randn(tokens, 384), torch.randn(32, 384).to(FP8), torch.rand(groups, 32)
-    quantized = hycore.quantize(x, input_scale if static else "block" if groups > 1 else "token")
-    y = scaled_product(*quantized, weight, scale, x.dtype)
-    assert_close(y, hycore.linear(x, weight, scale, input_scale), rtol=1e-5, atol=1e-4)
 
 
 def test_fused_fp8_experts_equal_separate_ones(exported):

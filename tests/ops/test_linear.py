@@ -176,6 +176,27 @@ def test_slices_of_larger_tensors(device, settings, tokens):
     check_linear(inside_larger_tensors(call, "x", "residual", "norm.weight", "weight"))
 
 
+@pytest.mark.parametrize("tokens", [3, LIBRARY])
+@pytest.mark.parametrize("scales", ["tensor", "channel", "block"])
+def test_scales_at_any_address(device, scales, tokens):
+    call = linear_call(device, tokens, scales=scales, static=True)
+    for name in "weight_scale", "input_scale":
+        call[name] = torch.nn.functional.pad(call[name].flatten(), (1, 0))[1:].view_as(call[name])
+    check_linear(call)
+
+
+@pytest.mark.parametrize("tokens", [3, LIBRARY])
+@pytest.mark.parametrize("settings", [case(), case(out_dtype=FP32), case(stage="rms_norm")])
+def test_autocast_and_trainable_weights_change_nothing(device, settings, tokens):
+    call = linear_call(device, tokens, **settings)
+    expected = run_linear(call)
+    with torch.autocast(device.type, FP16):
+        actual = run_linear(call | {"weight": torch.nn.Parameter(call["weight"])})
+    for a, b in zip(tensors_in(actual), tensors_in(expected), strict=True):
+        assert not a.requires_grad
+        assert_same_bits(a, b)
+
+
 @pytest.mark.parametrize("tokens", [4, 7, 20, 100, LIBRARY])
 @pytest.mark.parametrize("settings", MAIN_FORMS)
 def test_tokens_do_not_affect_each_other(device, settings, tokens):
