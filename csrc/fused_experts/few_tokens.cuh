@@ -22,7 +22,6 @@ namespace hycore::few_tokens {
 
 constexpr int kMaxTokens = 4, kMaxPicks = 32;
 constexpr int kGroups = 3, kWarps = 4 * kGroups, kThreads = 32 * kWarps, kInFlight = 3;
-constexpr int kStagers = kThreads - 32 * kMaxTokens;  // the last threads; the first ones find the picks
 constexpr int kUnitRows = 16, kItemBytes = kUnitRows * kSwizzleBytes;
 
 struct Params {
@@ -99,22 +98,27 @@ __device__ void list_picks(const Params& p, Shared& shared) {
   if (lane == 0) shared.count = __popc(live);
 }
 
-__device__ inline int stager_index() { return threadIdx.x - (kThreads - kStagers); }
+// The last `kStagers` threads stage the activations.
+template <int kStagers>
+__device__ int stager_index() {
+  return threadIdx.x - (kThreads - kStagers);
+}
 
 // Calls `visit(chunk, row, byte)` for each 16 bytes of the staged tile, with all lanes of a warp together.
-template <class Visit>
+template <int kStagers, class Visit>
 __device__ void for_each_chunk(const Params& p, Visit visit) {
 #pragma unroll 1
-  for (int chunk = stager_index(); chunk < round_up(p.in_rows * p.pitch * 8, 32); chunk += kStagers) {
+  for (int chunk = stager_index<kStagers>(); chunk < round_up(p.in_rows * p.pitch * 8, 32);
+       chunk += kStagers) {
     const int row = small_quotient(chunk / 8, reciprocal(p.pitch));
     visit(swizzled(chunk / 8, chunk % 8 * 16), row, (chunk - row * p.pitch * 8) * 16);
   }
 }
 
 // Past the end of a row, and past the first `rows`, both ways of staging write zeros.
-template <class T>
+template <class T, int kStagers>
 __device__ void stage_copy(const Params& p, int rows, char* staged) {
-  for_each_chunk(p, [&](uint32_t offset, int row, int byte) {
+  for_each_chunk<kStagers>(p, [&](uint32_t offset, int row, int byte) {
     const bool present = row < rows && byte < p.depth * sizeof(T);
     copy_async(shared_address(staged) + offset,
                static_cast<const char*>(p.in.data) + (present ? row * p.in.stride * sizeof(T) + byte : 0),
@@ -122,10 +126,10 @@ __device__ void stage_copy(const Params& p, int rows, char* staged) {
   });
 }
 
-template <class In>
+template <class In, int kStagers>
 __device__ void stage_quantized(const Params& p, int rows, char* staged, float* scales) {
   auto for_each_loaded = [&](auto visit) {
-    for_each_chunk(p, [&](uint32_t offset, int row, int column) {
+    for_each_chunk<kStagers>(p, [&](uint32_t offset, int row, int column) {
       const bool present = row < rows && column < p.depth;
       const uint4* from =
           reinterpret_cast<const uint4*>(static_cast<const In*>(p.in.data) + row * p.in.stride + column);
@@ -146,16 +150,16 @@ __device__ void stage_quantized(const Params& p, int rows, char* staged, float* 
   for_each_loaded([&](const float (&x)[16], bool present, char* to, float* scale) {
     store_as<fp8, 16>(to, x, present ? reciprocal(p.in_scale.data ? given : *scale) : 0.f);
   });
-  if (p.in_scale.data && stager_index() < p.in_rows) scales[stager_index()] = given;
+  if (p.in_scale.data && stager_index<kStagers>() < p.in_rows) scales[stager_index<kStagers>()] = given;
 }
 
-template <class T>
+template <class T, int kStagers>
 __device__ void stage_activations(const Params& p, int rows, char* staged, float* scales) {
   if (std::is_same_v<T, fp8> && p.in.type != Type::kFP8) {
-    p.in.type == Type::kBF16 ? stage_quantized<bf16>(p, rows, staged, scales)
-                             : stage_quantized<fp16>(p, rows, staged, scales);
+    p.in.type == Type::kBF16 ? stage_quantized<bf16, kStagers>(p, rows, staged, scales)
+                             : stage_quantized<fp16, kStagers>(p, rows, staged, scales);
   } else {
-    stage_copy<T>(p, rows, staged);
+    stage_copy<T, kStagers>(p, rows, staged);
   }
 }
 
@@ -246,7 +250,7 @@ __global__ void __launch_bounds__(kThreads, 2) few_tokens_kernel(const __grid_co
   if (warp < p.picks.tokens && p.ranking.logits) {
     choose_picks<kGated>(p, shared, warp);
   } else if (kGated && warp >= kMaxTokens) {  // now, or the tokens would queue behind the weights
-    stage_activations<T>(p, p.in_rows, staged, in_scales);
+    stage_activations<T, kThreads - 32 * kMaxTokens>(p, p.in_rows, staged, in_scales);
   }
   p.ranking.logits&& p.picks.tokens > 1 ? __syncthreads() : __syncwarp();
   if (warp == 0) list_picks<kGated>(p, shared);
@@ -292,8 +296,10 @@ __global__ void __launch_bounds__(kThreads, 2) few_tokens_kernel(const __grid_co
   const bool scales_pick = kFP8 && hidden.data && threadIdx.x < picks;
   const float hidden_scale =
       scales_pick ? hidden.data[shared.picks[threadIdx.x].expert * hidden.per_expert] : 1.f;
-  if (!kGated) take_turn();
-  if (!kGated && warp >= kMaxTokens) stage_activations<T>(p, picks, staged, in_scales);
+  if constexpr (!kGated) {
+    take_turn();
+    stage_activations<T, kThreads>(p, picks, staged, in_scales);
+  }
   if (kGated && threadIdx.x < picks) shared.out_factors[threadIdx.x] = reciprocal(hidden_scale);
   if (!kGated && scales_pick) in_scales[threadIdx.x] = hidden_scale;
   commit_copies();
