@@ -17,13 +17,13 @@ HeadScale describe(Argument scale, const Argument& scaled, int64_t heads, int64_
   return {scale.data<float>(), 0, scale.dim() ? scale.stride(0) : 0, int(heads / scale.numel())};
 }
 
-// Boxes of one head of a run of keys.
-CUtensorMap run_map(const Argument& cache) {
+// Boxes of some heads of a run of keys.
+CUtensorMap run_map(const Argument& cache, int heads) {
   const int64_t tile = std::min<int64_t>(kSwizzleBytes / size_of(cache.type()), cache.size(3));
   const int tiles = cache.size(3) / tile;
   auto axis = [&](int i, int box) { return Axis{cache.size(i), cache.stride(i), box}; };
   return tile_map(cache.data(), cache.type(), tile,
-                  {axis(1, kRunKeys), {tiles, tile, tiles}, axis(2, 1), axis(0, 1)});
+                  {axis(1, kRunKeys), {tiles, tile, tiles}, axis(2, heads), axis(0, 1)});
 }
 
 std::tuple<Tensor> binding(Call& call, const Tensor& q_, const Tensor& k_, const Tensor& v_,
@@ -94,8 +94,10 @@ std::tuple<Tensor> binding(Call& call, const Tensor& q_, const Tensor& k_, const
   if (tokens == 0) return out;
   p.out = {out.data_ptr(), heads * head_dim, dtype == Dtype::Half ? Type::kFP16 : Type::kBF16};
   p.settled = call.settled(table, seq_lens, offsets, call("k_scale", k_scale), call("v_scale", v_scale));
-  if (p.whole_runs) p.maps[0] = run_map(k), p.maps[1] = run_map(v);
-  if (attention::suits_clusters(p, call.gpu())) {
+  const bool in_clusters = attention::suits_clusters(p, call.gpu());
+  if (!in_clusters) p.run_heads = attention::heads_in_a_share(p, call.gpu());
+  if (p.whole_runs) p.maps[0] = run_map(k, p.run_heads), p.maps[1] = run_map(v, p.run_heads);
+  if (in_clusters) {
     attention::attend_in_clusters(p, call.gpu());
   } else {
     attention::attend_in_shares(p, call.scratch(attention::shares_scratch_bytes(p, call.gpu())), call.gpu());

@@ -8,16 +8,21 @@
 
 namespace hycore::attention {
 
-template <class Cache, int kDim_, int kTiles, int kMostWarps>
+template <class Cache, int kDim_, int kTiles, int kMostWarps, int kHeads_ = 1>
 struct BlockAttention {
-  static constexpr int kDim = kDim_, kRows = 8 * kTiles, kRowBytes = kDim * sizeof(Cache);
-  // Two blocks fit on an SM. Short rows cost more instructions for each byte, and may get more warps.
+  static constexpr int kDim = kDim_, kHeads = kHeads_, kRows = 8 * kTiles, kRowBytes = kDim * sizeof(Cache);
+  // Two blocks fit on an SM, or one for a pair of heads. Short rows cost more instructions for each byte, and
+  // may get more warps.
+  static constexpr int kOnEachSm = 2 / kHeads;
   static constexpr int kWarps = kRowBytes <= 128 ? kMostWarps : 4, kThreads = 32 * kWarps;
-  static constexpr int kStages = kWarps == 4 && kRowBytes <= 128 ? 6 : 3;
+  static constexpr int kStages = kHeads > 1 ? 2 : kWarps == 4 && kRowBytes <= 128 ? 6 : 3;
   static constexpr int kStepKeys = kWarps * kRunKeys;
 
-  using Ring = KeyRing<kRowBytes, kStages>;
-  using Result = Partial<kRows, kDim>;
+  // For two neighbouring KV heads at once, if the rows are short.
+  using Paired =
+      std::conditional_t<kRowBytes <= 128, BlockAttention<Cache, kDim, kTiles, 8, 2>, BlockAttention>;
+  using Ring = KeyRing<kRowBytes, kHeads, kStages>;
+  using Result = Partial<kRows * kHeads, kDim>;
 
   union WarpMemory {
     typename Ring::Memory ring;
@@ -40,7 +45,12 @@ struct BlockAttention {
   }
 
   static __device__ int quads(const AttentionParams& p, const Segment& segment) {
-    return min(segment.rows_left(p), kRows) * Result::kRowQuads;
+    return min(segment.rows_left(p), kRows) * kHeads * Result::kRowQuads;
+  }
+
+  static __device__ void finish(const AttentionParams& p, const Segment& segment, int quad,
+                                const Average& sum) {
+    store_quad<kDim, kHeads>(p, segment, quad, sum);
   }
 
   // Takes the kernel's turn, having prefetched its first keys if it `may_prefetch`. Calls `store(quad, sum)`,
@@ -48,8 +58,11 @@ struct BlockAttention {
   template <class Store>
   static __device__ void run(const AttentionParams& p, Memory& memory, Ring& ring, const Segment& segment,
                              int end_key, bool may_prefetch, Store store) {
-    WarpAttention<Cache, kDim, kTiles> warp(p, segment);
-    const float v_scale = scale_of(p.v_scale, segment.kv_head);
+    WarpAttention<Cache, kDim, kTiles, kHeads> warp(p, segment);
+    // All the quads that a thread joins belong to one head.
+    static_assert(kThreads % (kHeads * Result::kRowQuads) == 0);
+    const float v_scale = scale_of(p.v_scale, segment.kv_head + threadIdx.x / Result::kRowQuads % kHeads);
+    end_key = min(end_key, segment.keys_seen(p, kRows - 1));
     if (may_prefetch) ring.prefetch(end_key);
     take_turn();
     warp.request_queries();

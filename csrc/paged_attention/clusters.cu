@@ -10,7 +10,7 @@ namespace {
 constexpr int kMostWarps = 8;
 
 template <class B>
-__global__ void __launch_bounds__(B::kThreads, 2)
+__global__ void __launch_bounds__(B::kThreads, B::kOnEachSm)
     cluster_kernel(const __grid_constant__ AttentionParams p, const Divisor kv_heads) {
   extern __shared__ __align__(kTileAlignment) char bytes[];
   auto& memory = *reinterpret_cast<typename B::Memory*>(bytes);
@@ -23,7 +23,7 @@ __global__ void __launch_bounds__(B::kThreads, 2)
   Segment segment{Request(p, request), kv_head, blockIdx.y / kv_heads * B::kRows};
   B::open(ring, request, kv_head, rank, blocks);
   while (segment.rows_left(p) > 0) {
-    auto finish = [&](int quad, const Average& sum) { store_quad<B::kDim>(p, segment, quad, sum); };
+    auto finish = [&](int quad, const Average& sum) { B::finish(p, segment, quad, sum); };
     B::run(p, memory, ring, segment, segment.request.length, p.settled,
            [&](int quad, const Average& sum) { blocks == 1 ? finish(quad, sum) : own.set(quad, sum); });
     if (blocks > 1) {

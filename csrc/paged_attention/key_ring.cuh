@@ -1,8 +1,8 @@
 // One warp's stream of keys and values, in runs of 16, through a ring of its own.
 //
-// A run that lies within one page comes by TMA. With other page sizes, the lanes copy its rows. Either way a
-// key without a page reads as zeros, and so do the values past the end: nothing in unused cache can reach the
-// sums.
+// A run that lies within one page comes by TMA. With other page sizes, the lanes copy the rows of a single
+// head. Either way a key without a page reads as zeros, and so do the values past the end: nothing in unused
+// cache can reach the sums.
 #pragma once
 
 #include "common/wgmma.cuh"
@@ -10,12 +10,13 @@
 
 namespace hycore::attention {
 
-template <int kRowBytes, int kStages>
+template <int kRowBytes, int kHeads, int kStages>
 class KeyRing {
  public:
-  // Keys, then values, in swizzled tiles of 128 bytes of each row.
+  // Keys, then values, head after head, in swizzled tiles of 128 bytes of each row.
   static constexpr int kTileBytes = kRunKeys * kSwizzleBytes,
-                       kRunBytes = ceil_div(kRowBytes, kSwizzleBytes) * kTileBytes;
+                       kHeadBytes = ceil_div(kRowBytes, kSwizzleBytes) * kTileBytes,
+                       kRunBytes = kHeads * kHeadBytes;
   using Memory = char[kStages][2][kRunBytes];
   using Barriers = uint64_t[kStages];
 
@@ -89,7 +90,7 @@ class KeyRing {
   }
 
   __device__ void fetch(int slot) {
-    if (p_.whole_runs) [[likely]] {
+    if (kHeads > 1 || p_.whole_runs) [[likely]] {
       const TmaCoordinates at = run_at(ahead_, __shfl_sync(kAllLanes, checked(pages_), looked_up_));
       if (elected()) {
         full_[slot].arrive_expecting(2 * kRunBytes);

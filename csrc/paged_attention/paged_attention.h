@@ -30,7 +30,8 @@ struct AttentionParams {
   int64_t page_bytes, token_bytes, head_bytes;  // the strides of both caches
   int pages;
   Divisor page_size;
-  bool whole_runs;  // no run of keys straddles two pages
+  bool whole_runs;    // no run of keys straddles two pages
+  int run_heads = 1;  // neighbouring KV heads that are read together
 
   Indices page_table;
   int64_t table_stride;
@@ -48,6 +49,7 @@ bool suits_clusters(const AttentionParams& params, const Gpu& gpu);
 void attend_in_clusters(const AttentionParams& params, const Gpu& gpu);
 
 // Two launches, for any lengths.
+int heads_in_a_share(const AttentionParams& params, const Gpu& gpu);
 size_t shares_scratch_bytes(const AttentionParams& params, const Gpu& gpu);
 void attend_in_shares(const AttentionParams& params, void* scratch, const Gpu& gpu);
 

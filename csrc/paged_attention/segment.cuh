@@ -32,8 +32,12 @@ struct Segment {
   __device__ int token(const AttentionParams& p, int row) const {
     return request.first_token + (first_row + row) / p.group;
   }
-  __device__ int head(const AttentionParams& p, int row) const {
-    return kv_head * p.group.value + (first_row + row) % p.group;
+  __device__ int keys_seen(const AttentionParams& p, int row) const {
+    return request.length - request.tokens + (first_row + row) / p.group + 1;
+  }
+  // `neighbour` counts KV heads on from the segment's own.
+  __device__ int head(const AttentionParams& p, int row, int neighbour) const {
+    return (kv_head + neighbour) * p.group.value + (first_row + row) % p.group;
   }
 };
 
@@ -46,7 +50,8 @@ struct Average {
   float weight = 0.f, top = kLowest;
 };
 
-// The same for a whole segment. Quads count through its rows, four channels at a time.
+// The same for a whole segment. Quads count through its rows, four channels at a time. The rows of
+// neighbouring KV heads alternate.
 template <int kRows, int kDim>
 struct alignas(16) Partial {
   static constexpr int kRowQuads = kDim / 4;
@@ -105,14 +110,14 @@ __device__ void join(int begin, int end, int parts, Load load, Store store) {
 }
 
 // Stores a finished quad. A row that saw no key is zero.
-template <int kDim>
+template <int kDim, int kHeads>
 __device__ void store_quad(const AttentionParams& p, const Segment& segment, unsigned quad,
                            const Average& sum) {
-  const int row = quad / (kDim / 4);
+  const int row = quad / (kDim / 4) / kHeads, neighbour = quad / (kDim / 4) % kHeads;
   const float factor = sum.weight == 0.f ? 0.f : reciprocal(sum.weight);
   const float values[4] = {sum.value.x, sum.value.y, sum.value.z, sum.value.w};
   void* to = static_cast<uint16_t*>(p.out.data) + segment.token(p, row) * p.out.stride +
-             int64_t(segment.head(p, row)) * kDim + quad % (kDim / 4) * 4;
+             int64_t(segment.head(p, row, neighbour)) * kDim + quad % (kDim / 4) * 4;
   p.out.type == Type::kBF16 ? store_as<bf16, 4>(to, values, factor) : store_as<fp16, 4>(to, values, factor);
 }
 

@@ -4,6 +4,9 @@
 // are cut alike, so they read the same pages at the same time. A segment that spans blocks leaves a partial
 // result in each. In the second launch, each block that a segment ran on from joins an equal part of its
 // channels, so one long request is joined by the whole GPU. No block waits for another.
+//
+// Where a head's row is at most 128 bytes, a block may take two neighbouring heads together, since memory is
+// a few percent faster in longer pieces.
 #include "common/launch.cuh"
 #include "paged_attention/block_attention.cuh"
 
@@ -45,7 +48,7 @@ class Share {
     const Request request(p_, index_);
     const int steps = steps_of(request), tile = (at - start_) / steps;
     return {index_,
-            {request, int(blockIdx.x), tile * B::kRows},
+            {request, int(blockIdx.x) * B::kHeads, tile * B::kRows},
             steps,
             uniform(int(at - start_ - int64_t(tile) * steps))};
   }
@@ -75,7 +78,7 @@ __device__ Result& partial(Result* partials, int share, bool begins_here) {
 }
 
 template <class B>
-__global__ void __launch_bounds__(B::kThreads, 2)
+__global__ void __launch_bounds__(B::kThreads, B::kOnEachSm)
     share_kernel(const __grid_constant__ AttentionParams p, typename B::Result* partials) {
   extern __shared__ __align__(kTileAlignment) char bytes[];
   auto& memory = *reinterpret_cast<typename B::Memory*>(bytes);
@@ -85,11 +88,11 @@ __global__ void __launch_bounds__(B::kThreads, 2)
   for (int64_t at = share.begin; at < share.end;) {
     const auto place = share.find(at);
     const int steps = uniform(int(min(int64_t{place.steps - place.step}, share.end - at)));
-    B::open(ring, place.request, blockIdx.x, place.step, 1);
+    B::open(ring, place.request, place.segment.kv_head, place.step, 1);
     B::run(p, memory, ring, place.segment,
            min((place.step + steps) * B::kStepKeys, place.segment.request.length),
            p.settled && at == share.begin, [&](int quad, const Average& sum) {
-             steps == place.steps ? store_quad<B::kDim>(p, place.segment, quad, sum)
+             steps == place.steps ? B::finish(p, place.segment, quad, sum)
                                   : partial(partials, blockIdx.y, place.step == 0).set(quad, sum);
            });
     __syncthreads();
@@ -117,37 +120,53 @@ __global__ void __launch_bounds__(kJoinThreads, 2)
   join<kJoinBatch>(
       begin, min(begin + each, quads), parts,
       [&](int part, int quad) { return partial(partials, first + part, part == 0).get(quad); },
-      [&](int quad, const Average& sum) { store_quad<B::kDim>(p, last.segment, quad, sum); });
+      [&](int quad, const Average& sum) { B::finish(p, last.segment, quad, sum); });
+}
+
+// Whether the table has room for so many keys that bandwidth may matter more than latency.
+bool may_be_long(const AttentionParams& p, const Gpu& gpu) {
+  return double(p.requests) * p.kv_heads * p.max_length > 1024. * gpu.sms;
 }
 
 // Segments are as high as the requests need on average, so that drafts do not read the keys again.
 template <class F>
 auto with_fitted_block(const AttentionParams& p, F f) {
+  if (p.run_heads == 2) {
+    return with_block<1, kMostWarps>(p, [&]<class B>(B) { return f(typename B::Paired{}); });
+  }
   const int needed = std::max(ceil_div(p.mean_rows(), 8), 1), segments = ceil_div(needed, kMaxTiles);
   return with_first_fit<1, 2, kMaxTiles>(ceil_div(needed, segments),
                                          [&](auto tiles) { return with_block<tiles(), kMostWarps>(p, f); });
 }
 
+template <class B>
 dim3 blocks_for(const AttentionParams& p, const Gpu& gpu) {
   // A second block on each SM hides latency, but starts late and leaves more to join.
-  const double most_keys = double(p.requests) * p.kv_heads * p.max_length;
-  const int on_each_sm = most_keys > 1024. * gpu.sms ? 2 : 1;
-  return dim3(p.kv_heads, std::clamp(on_each_sm * gpu.sms / p.kv_heads, 1, kMaxShares));
+  const int on_each_sm = may_be_long(p, gpu) ? B::kOnEachSm : 1, columns = p.kv_heads / B::kHeads;
+  return dim3(columns, std::clamp(on_each_sm * gpu.sms / columns, 1, kMaxShares));
 }
 
 }  // namespace
 
+int heads_in_a_share(const AttentionParams& p, const Gpu& gpu) {
+  const bool short_rows = p.head_dim * size_of(p.cache_type) <= 128;
+  return short_rows && p.kv_heads % 2 == 0 && p.whole_runs && p.mean_rows() <= 8 && may_be_long(p, gpu) ? 2
+                                                                                                        : 1;
+}
+
 size_t shares_scratch_bytes(const AttentionParams& p, const Gpu& gpu) {
-  const dim3 blocks = blocks_for(p, gpu);
-  return with_fitted_block(p,
-                           [&]<class B>(B) { return 2 * sizeof(typename B::Result) * blocks.x * blocks.y; });
+  return with_fitted_block(p, [&]<class B>(B) {
+    const dim3 blocks = blocks_for<B>(p, gpu);
+    return 2 * sizeof(typename B::Result) * blocks.x * blocks.y;
+  });
 }
 
 void attend_in_shares(const AttentionParams& p, void* scratch, const Gpu& gpu) {
   with_fitted_block(p, [&]<class B>(B) {
     auto* partials = static_cast<typename B::Result*>(scratch);
-    launch<share_kernel<B>>({blocks_for(p, gpu), B::kThreads, sizeof(typename B::Memory)}, gpu, p, partials);
-    launch<join_kernel<B>>({blocks_for(p, gpu), kJoinThreads}, gpu, p,
+    launch<share_kernel<B>>({blocks_for<B>(p, gpu), B::kThreads, sizeof(typename B::Memory)}, gpu, p,
+                            partials);
+    launch<join_kernel<B>>({blocks_for<B>(p, gpu), kJoinThreads}, gpu, p,
                            static_cast<const typename B::Result*>(partials));
   });
 }

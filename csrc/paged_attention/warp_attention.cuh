@@ -1,4 +1,5 @@
-// One warp's attention from `kTiles` tiles of eight query rows to runs of 16 keys.
+// One warp's attention to runs of 16 keys, from `kTiles` tiles of eight query rows for each of `kHeads` KV
+// heads.
 //
 // Keys take the 16 rows of the product and query rows its 8 columns, so the scores and the result both come
 // out transposed, and a lane works for query rows 2 t and 2 t + 1 of each tile. An FP8 cache is widened to
@@ -20,14 +21,13 @@ __device__ inline float scale_of(const HeadScale& scale, int kv_head) {
   return scale.data ? *scale_at(scale, 0, kv_head) : 1.f;
 }
 
-template <class Cache, int kDim, int kTiles>
+template <class Cache, int kDim, int kTiles, int kHeads>
 class WarpAttention {
  public:
   // Reads only the scale of the keys.
-  __device__ WarpAttention(const AttentionParams& p, const Segment& segment) : p_(p), segment_(segment) {
-    k_scale_ = scale_of(p.k_scale, segment.kv_head);
+  __device__ WarpAttention(const AttentionParams& p, const Segment& segment) : p_(p) {
 #pragma unroll
-    for (int n = 0; n < kTiles; ++n) locate_queries(tiles_[n], 8 * n);
+    for (int n = 0; n < kAllTiles; ++n) locate_queries(tiles_[n], segment, n % kTiles * 8, n / kTiles);
   }
 
   __device__ void request_queries() {
@@ -46,14 +46,16 @@ class WarpAttention {
   }
 
   __device__ void add(int first_key, uint32_t keys, uint32_t values) {
-    float scores[kTiles][kChains][4] = {};
+    float scores[kAllTiles][kChains][4] = {};
 #pragma unroll
-    for (int i = 0; i < kRowBytes / 32; ++i) {
+    for (int chunk = 0; chunk < kHeads * kChunks; ++chunk) {
+      const int head = chunk % kHeads, i = chunk / kHeads;
       auto multiply = [&](int slice, uint4 k) {
 #pragma unroll
-        for (int n = 0; n < kTiles; ++n) mma<Math>(scores[n][slice % kChains], k, tiles_[n].queries[slice]);
+        for (int n = head * kTiles; n < (head + 1) * kTiles; ++n)
+          mma<Math>(scores[n][slice % kChains], k, tiles_[n].queries[slice]);
       };
-      const uint4 k = load_matrices<false>(keys + chunk_at(i));
+      const uint4 k = load_matrices<false>(keys + chunk_at(head, i));
       if constexpr (kFP8) {
         multiply(2 * i, {widen(k.x), widen(k.y), widen(k.x >> 16), widen(k.y >> 16)});
         multiply(2 * i + 1, {widen(k.z), widen(k.w), widen(k.z >> 16), widen(k.w >> 16)});
@@ -62,17 +64,19 @@ class WarpAttention {
       }
     }
 
-    uint2 weights[kTiles];
+    uint2 weights[kAllTiles];
 #pragma unroll
-    for (int n = 0; n < kTiles; ++n) weights[n] = weigh(tiles_[n], scores[n], first_key);
+    for (int n = 0; n < kAllTiles; ++n) weights[n] = weigh(tiles_[n], scores[n], first_key);
 
 #pragma unroll
-    for (int i = 0; i < kRowBytes / 32; ++i) {
+    for (int chunk = 0; chunk < kHeads * kChunks; ++chunk) {
+      const int head = chunk % kHeads, i = chunk / kHeads;
       auto multiply = [&](int slice, uint4 v) {
 #pragma unroll
-        for (int n = 0; n < kTiles; ++n) mma<Math>(tiles_[n].sums[slice], v, weights[n]);
+        for (int n = head * kTiles; n < (head + 1) * kTiles; ++n)
+          mma<Math>(tiles_[n].sums[slice], v, weights[n]);
       };
-      const uint4 v = load_matrices<true>(values + chunk_at(i));
+      const uint4 v = load_matrices<true>(values + chunk_at(head, i));
       if constexpr (kFP8) {  // a word holds two channels of two keys: part the even channel from the odd
         auto parted = [](uint32_t low_keys, uint32_t high_keys) {
           const uint32_t a = __byte_perm(low_keys, 0, 0x3120), b = __byte_perm(high_keys, 0, 0x3120);
@@ -86,12 +90,12 @@ class WarpAttention {
     }
   }
 
-  __device__ void leave(Partial<8 * kTiles, kDim>& result) {
+  __device__ void leave(Partial<8 * kTiles * kHeads, kDim>& result) {
     const int g = lane_index() / 4;
 #pragma unroll
-    for (int r = 0; r < 2 * kTiles; ++r) {
+    for (int r = 0; r < 2 * kAllTiles; ++r) {
       Tile& tile = tiles_[r / 2];
-      const int j = r % 2, row = r / 2 * 8 + lane_index() % 4 * 2 + j;
+      const int j = r % 2, row = (r / 2 % kTiles * 8 + lane_index() % 4 * 2 + j) * kHeads + r / 2 / kTiles;
       float* values = reinterpret_cast<float*>(result.values[row]);
 #pragma unroll
       for (int i = 0; i < 2 * kSlices; ++i)
@@ -106,19 +110,21 @@ class WarpAttention {
  private:
   static constexpr bool kFP8 = std::is_same_v<Cache, fp8>;
   using Math = std::conditional_t<kFP8, fp16, Cache>;
-  static constexpr int kRowBytes = kDim * sizeof(Cache), kSlices = kDim / 16;
-  static constexpr int kChains = kTiles == 1 ? 2 : 1;  // of dependent products, for latency
+  static constexpr int kRowBytes = kDim * sizeof(Cache), kChunks = kRowBytes / 32, kSlices = kDim / 16;
+  static constexpr int kAllTiles = kHeads * kTiles;
+  static constexpr int kChains = kAllTiles == 1 ? 2 : 1;  // of dependent products, for latency
   static constexpr float kSlack = 6.f;  // how far a score may pass `top` before the sums are rescaled
 
-  // This lane's address, within a run, for loading the i-th 32 bytes of all its rows.
-  static __device__ uint32_t chunk_at(int i) {
-    return i / 4 * kRunKeys * kSwizzleBytes +
+  // This lane's address, within a run, for loading the i-th 32 bytes of all the rows of a head.
+  static __device__ uint32_t chunk_at(int head, int i) {
+    return (head * ceil_div(kChunks, 4) + i / 4) * kRunKeys * kSwizzleBytes +
            swizzled(lane_index() % 16, lane_index() / 16 * 16 + i % 4 * 32);
   }
 
   struct Tile {
     const char* source;  // null for a row that no query fills
     const float* source_scale;
+    float k_scale;
     uint2 queries[kSlices] = {};
     float scales[2] = {};
     int last_keys[2];
@@ -142,24 +148,22 @@ class WarpAttention {
     }
   }
 
-  __device__ void locate_queries(Tile& tile, int first_row) const {
-    const int row = first_row + lane_index() / 4, token = segment_.token(p_, row),
-              head = segment_.head(p_, row);
+  __device__ void locate_queries(Tile& tile, const Segment& segment, int first_row, int neighbour) const {
+    const int row = first_row + lane_index() / 4, token = segment.token(p_, row),
+              head = segment.head(p_, row, neighbour);
+    tile.k_scale = scale_of(p_.k_scale, segment.kv_head + neighbour);
     const int64_t first = token * p_.q.stride + head * p_.q_head + lane_index() % 4 * (kFP8 ? 4 : 2);
-    tile.source = row < segment_.rows_left(p_)
+    tile.source = row < segment.rows_left(p_)
                       ? static_cast<const char*>(p_.q.data) + first * size_of(p_.q.type)
                       : nullptr;
     tile.source_scale = scale_at(p_.q_scale, token, head);
-    const Request& request = segment_.request;
 #pragma unroll
-    for (int j = 0; j < 2; ++j) {
-      const int own = segment_.first_row + first_row + lane_index() % 4 * 2 + j;
-      tile.last_keys[j] = request.length - request.tokens + own / p_.group - lane_index() / 4;
-    }
+    for (int j = 0; j < 2; ++j)
+      tile.last_keys[j] = segment.keys_seen(p_, first_row + lane_index() % 4 * 2 + j) - 1 - lane_index() / 4;
   }
 
   __device__ void convert_queries(Tile& tile) const {
-    float scale = tile.scales[0] * k_scale_ * (M_LOG2Ef * rsqrtf(kDim));
+    float scale = tile.scales[0] * tile.k_scale * (M_LOG2Ef * rsqrtf(kDim));
     if (p_.q.type == Type::kFP8) {
       auto converted = [](uint16_t pair) {
         const float2 x = unpack<fp16>(widen(pair));
@@ -214,9 +218,7 @@ class WarpAttention {
   }
 
   const AttentionParams& p_;
-  const Segment& segment_;
-  float k_scale_;
-  Tile tiles_[kTiles];
+  Tile tiles_[kAllTiles];
 };
 
 }  // namespace hycore::attention

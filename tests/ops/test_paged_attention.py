@@ -245,6 +245,25 @@ def test_cache_layouts(device, layout, cache):
     checked(call | dict(zip(CACHES, caches, strict=True)))
 
 
+@pytest.mark.parametrize("layout", [None, *LAYOUTS])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        case(cache=FP8, head_dim=128, kv_scales=[6], fp8_query=True, q_scales="token"),
+        case(cache=FP8, kv_scales=[6], page_size=48),
+        case(dtype=FP16, padding=(1, 2)),
+    ],
+)
+def test_pairs_of_kv_heads(device, settings, layout):
+    """Short rows and few queries. One request has more rows than a pair's tile holds."""
+    call = attention_call(device, [3000, 1, 0, 129, 40], [1, 1, 0, 1, 4], (30, 6), **settings)
+    caches = [call[name] for name in CACHES]
+    if layout:
+        stored = [x.view(torch.uint8) for x in caches]
+        caches = [x.view(caches[0].dtype) for x in LAYOUTS[layout](*stored)]
+    checked(call | dict(zip(CACHES, caches, strict=True)))
+
+
 def test_a_query_inside_a_packed_row(device):
     call = attention_call(device)
     checked(call | {"q": call["q"].repeat(1, 2, 1)[:, :10]})
