@@ -14,7 +14,6 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
-from operator_calls import Calls
 
 ON_GPU = torch.cuda.is_available()
 START_METHOD = "spawn" if ON_GPU else "fork"
@@ -71,11 +70,18 @@ def _rank(rank, env, options, script, count_calls, scratch):
     args.resolve_once()
     with patch.object(model_batch, "get_tokenizer"):
         wrapper, _, _ = model_batch._load_rank_model(args, PortArgs.init_new(args), rank, rank, False)
-    calls = Calls()
-    with calls if count_calls else nullcontext(), torch.no_grad():
+    with _counter() if count_calls else nullcontext() as calls, torch.no_grad():
         result = script(wrapper.torch_runner)
-    served = Served(result, [record.getMessage() for record in log.buffer], calls.counts)
+    served = Served(
+        result, [record.getMessage() for record in log.buffer], calls.counts if count_calls else Counter()
+    )
     Path(scratch, str(rank)).write_bytes(pickle.dumps(served))
+
+
+def _counter():
+    from operator_calls import Calls  # on pytest's path alone, and the timing script runs without it
+
+    return Calls()
 
 
 def step_logits(sequences, runner):
