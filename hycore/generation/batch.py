@@ -62,7 +62,10 @@ class Batch:
         longest = max(len(request.prompt) for request in self.requests)
         kernel = runs_kernels(device) and self.model.config.head_dim in KERNEL_HEAD_DIMS
         fewest = space.shape.width if kernel else FEWEST_PAGES
-        for _ in range(max(request.steps for request in self.requests)):
+        steps = max(request.steps for request in self.requests)
+        if cuda_graphs and steps:
+            space.drop_stale_graphs(self.model)  # takes milliseconds, which the GPU spends on the prefill
+        for _ in range(steps):
             if len(queued) > ahead:
                 yield queued.popleft().wait()
             longest += self.drafts + 1  # as if every draft held: the true lengths are on the device

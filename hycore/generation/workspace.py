@@ -21,6 +21,7 @@ from hycore.parallel.padding import round_up
 
 WIDTH_MULTIPLE = 16  # pages; calls of about the same length then have the same shape
 KEPT_BYTES = 1e9  # the most that a model holds on to between calls
+SETTINGS = int, float, str, tuple, type(None)
 
 
 class Shape(NamedTuple):
@@ -61,6 +62,7 @@ class Workspace:
             self.history = History(shape.sampling.penalties, rows, vocab_size, model.device)
         self.graphs: dict[int, Graphed] = defaultdict(Graphed)
         """One for each number of pages that a step sees."""
+        self.graphed_facts: list[object] | None = None
 
         self.offsets = torch.arange(count, device=model.device)
         self.query_offsets = {n: torch.arange(0, rows * n + 1, n, device=model.device) for n in {1, count}}
@@ -80,13 +82,19 @@ class Workspace:
             layer.k.zero_()
             layer.v.zero_()
 
+    def drop_stale_graphs(self, model: Model) -> None:
+        facts = _what_a_graph_fixes(model)
+        if facts is None or facts != self.graphed_facts:
+            self.graphs.clear()
+        self.graphed_facts = facts
+
 
 _kept: WeakKeyDictionary[Model, tuple[object, Workspace]] = WeakKeyDictionary()
 
 
 @contextmanager
 def workspace(model: Model, shape: Shape, cache_tokens: int, reuse: bool) -> Iterator[Workspace]:
-    """With `reuse` a small one is kept, and serves the next batch if nothing that its graphs fix has changed.
+    """With `reuse` a small one is kept, and serves the next batch if that needs the same tensors.
 
     Only one batch has it at a time, and a batch that fails does not give it back.
     """
@@ -94,8 +102,8 @@ def workspace(model: Model, shape: Shape, cache_tokens: int, reuse: bool) -> Ite
     key = None
     if reuse and roomy.pages * PAGE_SIZE <= cache_tokens and _bytes(model, roomy) <= KEPT_BYTES:
         stream = torch.cuda.current_stream(model.device) if model.device.type == "cuda" else None
-        if (facts := _what_a_graph_fixes(model)) is not None:
-            shape, key = roomy, (roomy, stream, torch.is_inference_mode_enabled(), facts)
+        cached = model.device, model.dtype, len(model.layers)
+        shape, key = roomy, (roomy, stream, torch.is_inference_mode_enabled(), cached)
     old_key, space = _kept.pop(model, (None, None))
     if space is not None and key == old_key:
         space.clear()
@@ -123,7 +131,7 @@ def _what_a_graph_fixes(model: Model) -> list[object] | None:
         facts.append(type(module))
         attributes = (value for name, value in vars(module).items() if name[0] != "_")
         for value in chain(attributes, module._parameters.values(), module._buffers.values()):
-            if isinstance(value, int | float | str | tuple | None):
+            if isinstance(value, SETTINGS):
                 facts.append(value)
             elif isinstance(value, Tensor):
                 facts.append((value.data_ptr(), value.shape, value.stride(), value.dtype))

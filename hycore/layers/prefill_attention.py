@@ -6,7 +6,7 @@ from torch.backends.cuda import SDPAParams, can_use_flash_attention
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import pad, scaled_dot_product_attention
 
-from hycore.layers.step import PAGE_SIZE, Step
+from hycore.layers.step import Step, last_tokens
 
 QUERY_BLOCK = 192  # queries in one call, where a mask has to be spelled out
 CPU_TOKENS = 2048  # below this blocks are faster: the CPU's causal kernel skips keys only 512 at a time
@@ -57,9 +57,7 @@ def prefill_attention(
 def _keys(step: Step, total: int) -> tuple[Tensor, Tensor]:
     """The slots of all the requests' tokens, earlier ones too, end to end; and where each request begins."""
     offsets = pad(step.seq_lens.cumsum(0), (1, 0))
-    requests = torch.repeat_interleave(step.seq_lens, output_size=total)
-    positions = torch.arange(total, device=offsets.device) - offsets[requests]
-    return step.page_table[requests, positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE, offsets
+    return last_tokens(step.page_table, step.seq_lens, offsets, total)[1], offsets
 
 
 def _read(cache: Tensor, slots: Tensor, scale: Tensor | None, dtype: torch.dtype) -> Tensor:

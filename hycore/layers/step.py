@@ -45,16 +45,17 @@ class Step(NamedTuple):
         def tensor(values: list[int] | list[list[int]]) -> Tensor:
             return torch.tensor(values, dtype=torch.int64, device=device)
 
-        tokens = [(span.pages, position) for span in spans for position in range(span.start, span.stop)]
-        query_lens = [span.stop - span.start for span in spans]
+        counts = [span.stop - span.start for span in spans]
         used_pages = [list(span.pages[: pages_for(span.stop)]) for span in spans]
         width = max(map(len, used_pages))
-        return cls(
-            positions=tensor([position for _, position in tokens]),
-            slots=tensor([pages[i // PAGE_SIZE] * PAGE_SIZE + i % PAGE_SIZE for pages, i in tokens]),
-            page_table=tensor([pages + [-1] * (width - len(pages)) for pages in used_pages]),
-            seq_lens=tensor([span.stop for span in spans]),
-            query_offsets=tensor([0, *accumulate(query_lens)]),
-            max_query_len=max(query_lens),
-            spans=spans,
-        )
+        page_table = tensor([pages + [-1] * (width - len(pages)) for pages in used_pages])
+        lengths, offsets = tensor([span.stop for span in spans]), tensor([0, *accumulate(counts)])
+        positions, slots = last_tokens(page_table, lengths, offsets, sum(counts))
+        return cls(positions, slots, page_table, lengths, offsets, max(counts), spans)
+
+
+def last_tokens(page_table: Tensor, lengths: Tensor, offsets: Tensor, total: int) -> tuple[Tensor, Tensor]:
+    """The positions and slots of each request's last tokens. `offsets` counts them, up to `total`."""
+    requests = torch.repeat_interleave(offsets.diff(), output_size=total)
+    positions = torch.arange(total, device=offsets.device) + (lengths - offsets[1:])[requests]
+    return positions, page_table[requests, positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE

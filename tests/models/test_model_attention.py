@@ -3,9 +3,11 @@ from unittest.mock import patch
 
 import pytest
 import torch
+from oracles import random_ids, small_config
 from torch.testing import assert_close
 
 import hycore
+from hycore.layers import attention
 from hycore.layers.prefill_attention import CUDNN_TOKENS, QUERY_BLOCK, prefill_attention
 from hycore.layers.step import PAGE_SIZE, Span, Step
 
@@ -60,6 +62,18 @@ def test_attention_reads_only_live_tokens_of_shuffled_pages(heads, kv_heads, att
     step.page_table.masked_fill_(step.page_table < 0, 2**30)
     y = attend(torch.cat(queries).to(device), *caches.to(device), step, torch.bfloat16)
     assert_close(y.cpu().double(), torch.cat(expected), **BF16)
+
+
+@pytest.mark.parametrize("fp8_cache", [False, True])
+def test_both_kernels_give_a_short_prefill_the_same_logits(hopper, fp8_cache, monkeypatch):
+    model = hycore.from_config(small_config(head_dim=64, num_hidden_layers=1), hopper)
+    ids, logits = random_ids(70), []
+    for cost, calls in (attention.MAX_KERNEL_COST, 1), (0, 0):
+        monkeypatch.setattr(attention, "MAX_KERNEL_COST", cost)
+        with patch.object(attention, "paged_attention", wraps=attention.paged_attention) as kernel:
+            logits.append(model.logits(ids, fp8_cache=fp8_cache))
+        assert kernel.call_count == calls
+    assert ((logits[0] - logits[1]).norm(dim=1) / logits[1].norm(dim=1)).max() < 2**-5
 
 
 @pytest.mark.parametrize("start", [0, 2 * CUDNN_TOKENS])

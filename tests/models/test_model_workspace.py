@@ -71,18 +71,23 @@ CHANGES = {
 def test_a_changed_model_gets_a_new_graph(spaces, change, device):
     model, prompts = new_model(device), [random_ids(9)]
     before = hycore.generate(model, prompts, 8)
+    old = spaces[-1]()
+    old.drop_stale_graphs(model)
+    graph = old.graphs[old.shape.width]
     change(model)
     after = hycore.generate(model, prompts, 8)
-    assert not reused(spaces)
+    spaces[-1]().drop_stale_graphs(model)
+    assert graph not in spaces[-1]().graphs.values()
     assert before != after == hycore.generate(model, prompts, 8, cuda_graphs=False)
 
 
 def test_weights_that_change_in_place_keep_the_graph(spaces, device):
     model, prompts = new_model(device), [random_ids(9)]
     before = hycore.generate(model, prompts, 8)
+    graphs = dict(spaces[-1]().graphs)
     model.head.weight.neg_()
     after = hycore.generate(model, prompts, 8)
-    assert reused(spaces)
+    assert reused(spaces) and spaces[-1]().graphs == graphs
     assert before != after == hycore.generate(model, prompts, 8, cuda_graphs=False)
 
 
