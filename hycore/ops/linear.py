@@ -18,7 +18,7 @@ def linear(
     swiglu: bool = False,
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
-    """`x @ weight.T`, with FP32 sums. With an FP8 weight, `x` is rounded to FP8 too.
+    """`x @ weight.T`. With an FP8 weight, `x` is rounded to FP8 too.
 
     Args:
         x: [T, K].
