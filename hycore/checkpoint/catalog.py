@@ -9,10 +9,13 @@ from typing import NamedTuple
 from torch import Tensor
 
 from hycore.checkpoint import files, names
+from hycore.layers.fp8 import blocks
 from hycore.models import Config
+from hycore.reference.numerics import spread_scale
 
 FP8 = "F8_E4M3"
 FLOATS = "BF16", "F16", "F32", "F64"
+SCALAR: list[tuple[int, ...]] = [(), (1,), (1, 1)]
 
 _FUSED = re.compile(r"(.*\.experts)\.(gate_up|down)_proj(|_scale_inv|_activation_scale)")
 _FUSED_KINDS = {"": "weight", "_scale_inv": "weight_scale", "_activation_scale": "input_scale"}
@@ -26,6 +29,8 @@ class Stored(NamedTuple):
     shape: tuple[int, ...]
     part: tuple[int | slice, ...] = ()
     """Where it lies in a tensor that holds all experts."""
+    scale: "Stored | None" = None
+    """Of an FP8 matrix that is read as its product with this."""
 
     def __str__(self) -> str:
         return f"{self.key}{f' (expert {self.part[0]})' if self.part else ''} in {self.path}"
@@ -50,6 +55,21 @@ def read_catalog(folder: Path, config: Config) -> Catalog:
                 if name in catalog:
                     raise ValueError(f"{name} is stored twice: as {catalog[name]}, and as {stored}")
                 catalog[name] = stored
+    return _widened(catalog) if config.weight_only_fp8 else catalog
+
+
+def _widened(catalog: Catalog) -> Catalog:
+    """The same checkpoint with every FP8 matrix in FP32, and so without their scales."""
+    for name, matrix in list(catalog.items()):
+        if matrix.dtype != FP8 or len(matrix.shape) != 2:
+            continue
+        if (scale := catalog.pop(f"{name}_scale", None)) is None:
+            raise ValueError(f"{matrix} is FP8, but has no weight_scale")
+        rows, columns = matrix.shape
+        if scale.shape not in [*SCALAR, (rows,), (rows, 1), (blocks(rows), blocks(columns))]:
+            raise ValueError(f"{scale} is {list(scale.shape)}, which is no scale of {[rows, columns]}")
+        catalog.pop(name.removesuffix("weight") + "input_scale", None)
+        catalog[name] = matrix._replace(dtype="F32", scale=scale)
     return catalog
 
 
@@ -70,8 +90,19 @@ def _pieces(name: str, whole: Stored) -> Iterator[tuple[str, Stored]]:
         yield name, whole
 
 
+def scales_to_apply(catalog: Mapping[str, Stored]) -> Catalog:
+    """Under the names of their matrices."""
+    return {name: stored.scale for name, stored in catalog.items() if stored.scale}
+
+
 def read_tensors(catalog: Mapping[str, Stored]) -> Iterator[tuple[str, Tensor]]:
-    """Each tensor as a view of its mapped file. Only one file is open at a time."""
+    """Each tensor as a view of its mapped file, unless it is widened. Only one file is open at a time."""
+    scales = {name: x.clone() for name, x in _mapped(scales_to_apply(catalog))}
+    for name, x in _mapped(catalog):
+        yield name, x.float().mul_(spread_scale(scales[name], x)) if name in scales else x
+
+
+def _mapped(catalog: Mapping[str, Stored]) -> Iterator[tuple[str, Tensor]]:
     by_file = defaultdict(list)
     for name, stored in catalog.items():
         by_file[stored.path].append((name, stored))

@@ -8,7 +8,7 @@ from rich.progress import DownloadColumn, Progress, TransferSpeedColumn
 
 from hycore.checkpoint import files, names
 from hycore.checkpoint.adapter import Adapter, read_adapter
-from hycore.checkpoint.catalog import FLOATS, FP8, Catalog, Stored, read_tensors
+from hycore.checkpoint.catalog import FLOATS, FP8, Catalog, Stored, read_tensors, scales_to_apply
 from hycore.checkpoint.targets import Target
 from hycore.models import Model
 from hycore.models.decoder import Origin
@@ -80,7 +80,7 @@ class Reader:
                 raise ValueError(
                     f"{update.source} adapts an FP8 matrix: merge it into the unquantised checkpoint"
                 )
-        scales = {
+        scales = scales_to_apply(self.catalog) | {
             name: self.catalog[name]
             for name, x in targets.items()
             if x.role != "weight" and name in self.catalog

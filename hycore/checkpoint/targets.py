@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from hycore.checkpoint import names
 from hycore.checkpoint.adapter import Update
+from hycore.checkpoint.catalog import SCALAR
 from hycore.checkpoint.cuts import Cut
 from hycore.layers import MLP, Attention, Embedding, Linear, MoE, RMSNorm
 from hycore.layers.fp8 import blocks
@@ -18,7 +19,6 @@ from hycore.parallel import Shard, Slice
 from hycore.reference.numerics import FP8_BLOCK
 
 Shape = tuple[int, ...]
-SCALAR: list[Shape] = [(), (1,), (1, 1)]
 
 
 class Target(NamedTuple):

@@ -55,6 +55,8 @@ class Config:
     """That of the checkpoint. A model may run in another."""
     fp8: Fp8Format | None = field(compare=False)
     """What the config announces. In a checkpoint, the tensors say which projections are FP8."""
+    weight_only_fp8: bool = field(compare=False)
+    """FP8 matrices that are meant for 16-bit inputs. They are widened as they are read."""
 
     @property
     def is_hy3(self) -> bool:

@@ -38,6 +38,7 @@ def parse_config(values: Mapping[str, Any]) -> Config:
         raise ValueError(f"head_dim must be even for RoPE, got {head_dim}")
     rope, max_positions = parse_rope(settings, theta=11_158_840 if hy3 else 500_000, interleaved=not hy3)
     parse_moe = {"hy_v3": _hy3_moe, "ernie4_5_moe": _ernie_moe}.get(model_type)
+    fp8, weight_only_fp8 = parse_quantization(settings)
     return Config(
         model_type=model_type,
         vocab_size=settings.integer("vocab_size"),
@@ -55,7 +56,8 @@ def parse_config(values: Mapping[str, Any]) -> Config:
         tied_head=settings.flag("tie_word_embeddings", not hy3),
         mtp_layers=settings.integer("num_nextn_predict_layers", 0, least=0),
         dtype=DTYPES[settings.supported(settings.spelling("dtype", "torch_dtype"), *DTYPES)],
-        fp8=parse_quantization(settings),
+        fp8=fp8,
+        weight_only_fp8=weight_only_fp8,
     )
 
 

@@ -53,21 +53,25 @@ def _yarn(settings: Settings, factor: float, trained: int) -> Yarn:
     )
 
 
-def parse_quantization(settings: Settings) -> Fp8Format | None:
+def parse_quantization(settings: Settings) -> tuple[Fp8Format | None, bool]:
+    """The format of the FP8 products, if there are any; and whether only the weights are in FP8."""
     if "quantization_config" not in settings:
-        return None
+        return None, False
     section = settings.section("quantization_config")
     if section.supported("quant_method", "fp8", "compressed-tensors") == "fp8":
         section.supported("fmt", "e4m3")
         section.supported("weight_block_size", [FP8_BLOCK, FP8_BLOCK])
         static = section.supported("activation_scheme", "dynamic", "static") == "static"
-        return Fp8Format("block" if "weight_block_size" in section else "tensor", static)
+        return Fp8Format("block" if "weight_block_size" in section else "tensor", static), False
 
     if list(section.section("transform_config")):
         raise ValueError("transform_config in quantization_config is not supported")
     groups = section.section("config_groups")
     formats = [_compressed_group(groups.section(name)) for name in groups]
-    return Fp8Format(formats[0].scaling, all(x.static for x in formats)) if formats else None
+    weight_only = any("input_activations" not in groups.section(name) for name in groups)
+    if weight_only or not formats:
+        return None, weight_only
+    return Fp8Format(formats[0].scaling, all(x.static for x in formats)), False
 
 
 def _compressed_group(group: Settings) -> Fp8Format:
@@ -77,5 +81,5 @@ def _compressed_group(group: Settings) -> Fp8Format:
         part.supported("num_bits", 8)
         part.supported("symmetric", True)
     weights.supported("block_structure", [FP8_BLOCK, FP8_BLOCK])
-    static = "input_activations" in group and not inputs.flag("dynamic", False)
+    static = not inputs.flag("dynamic", False)
     return Fp8Format(STRATEGIES[weights.supported("strategy", *STRATEGIES)], static)

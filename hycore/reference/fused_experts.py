@@ -8,7 +8,7 @@ from torch.nn.functional import silu
 
 from hycore.reference.combine import combine
 from hycore.reference.dispatch import Plan, dispatch, local_experts
-from hycore.reference.numerics import FP8, FP8_BLOCK, dynamic_scale, quantize, widen
+from hycore.reference.numerics import FP8, FP8_BLOCK, dynamic_scale, quantize, spread_scale, widen
 
 
 def fused_experts(
@@ -62,17 +62,12 @@ def project(
     if weight.dtype != FP8:
         return x @ weight.to(x.dtype).T
     assert scale is not None
-    rows, columns = weight.shape
-    blocked = scale.dim() == 2 and len(scale) != rows
-    if blocked:
-        scale = scale.unflatten(0, (parts, -1)).repeat_interleave(FP8_BLOCK, 1)[:, : rows // parts]
-        scale = scale.flatten(0, 1).repeat_interleave(FP8_BLOCK, 1)[:, :columns]
-    else:
-        scale = scale.reshape(-1, 1).repeat_interleave(rows // scale.numel(), 0)
+    blocked = scale.dim() == 2 and len(scale) != len(weight)
+    scale = spread_scale(scale, weight, parts)
 
     def rounded(group: Tensor) -> Tensor:
         step = dynamic_scale(group) if input_scale is None else input_scale
         return quantize(group, step).to(x.dtype) * step
 
-    x = torch.cat([rounded(group) for group in x.split(FP8_BLOCK if blocked else columns, -1)], -1)
+    x = torch.cat([rounded(group) for group in x.split(FP8_BLOCK if blocked else weight.shape[1], -1)], -1)
     return x @ (weight.to(x.dtype) * scale).T

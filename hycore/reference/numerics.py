@@ -30,3 +30,12 @@ def dynamic_scale(x: Tensor) -> Tensor:
 def quantize(x: Tensor, scale: Tensor | float) -> Tensor:
     """`x / scale` in FP8, saturating."""
     return (widen(x) / scale).clamp(-FP8_MAX, FP8_MAX).to(FP8)
+
+
+def spread_scale(scale: Tensor, weight: Tensor, parts: int = 1) -> Tensor:
+    """A weight's scale as [rows, 1], or from blocks as [rows, columns]. Each part has its own blocks."""
+    rows, columns = weight.shape
+    if scale.dim() < 2 or len(scale) == rows or scale.numel() == parts:
+        return scale.reshape(-1, 1).repeat_interleave(rows // scale.numel(), 0)
+    scale = scale.unflatten(0, (parts, -1)).repeat_interleave(FP8_BLOCK, 1)[:, : rows // parts]
+    return scale.flatten(0, 1).repeat_interleave(FP8_BLOCK, 1)[:, :columns]

@@ -94,6 +94,41 @@ def test_layers_follow_the_stored_scales(exported, family, style, options, devic
     assert median_error(layer.mlp(ours), moe) < (1e-5 if exact else 0.025)
 
 
+def without_activations(folder):
+    config = json.loads((folder / "config.json").read_bytes())["quantization_config"]
+    config["config_groups"]["group_0"]["input_activations"] = None
+    edit_config(folder, quantization_config=config)
+    return folder
+
+
+@pytest.mark.parametrize("style", [style for style in STYLES if style.startswith("compressed")])
+@both_families
+def test_a_weight_only_export_does_not_round_its_inputs(exported, style):
+    folder, ids = without_activations(exported(style, width=192, skip="o_proj")), random_ids(61)
+    model = hycore.load(folder, "cpu", torch.float32)
+    hycore.load_draft(model)
+    hycore.reload(model, folder)
+
+    dequantize_in_place(folder)
+    plain = hycore.load(folder, "cpu", torch.float32)
+    hycore.load_draft(plain)
+    oracle = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, experts_implementation="eager")
+    assert_close(model.logits(ids), oracle_logits(oracle, ids), rtol=1e-4, atol=1e-4)
+    assert torch.equal(model.draft_logits(ids), plain.draft_logits(ids))
+
+
+@pytest.mark.parametrize(
+    ("scale", "message"),
+    [(None, "has no weight_scale"), (torch.ones(3), "no scale of"), (torch.zeros(1), "positive and finite")],
+)
+@pytest.mark.parametrize("family", [HY3])
+def test_a_weight_only_export_with_a_bad_scale_is_refused(exported, scale, message):
+    folder = without_activations(exported("compressed-channel"))
+    edit_tensors(folder, {"model.layers.0.self_attn.q_proj.weight_scale": scale})
+    with pytest.raises(ValueError, match=f"q_proj.*{message}"):
+        hycore.load(folder, "cpu")
+
+
 @pytest.mark.parametrize("family", [ERNIE])
 def test_shared_experts_that_straddle_blocks_run_as_one_mlp(exported):
     folder = exported("block", width=192)
