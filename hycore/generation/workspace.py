@@ -15,6 +15,7 @@ from hycore.generation.penalties import History, Penalties
 from hycore.generation.requests import Request, bytes_per_token
 from hycore.generation.sampling import RandomSampler, Sampler, Sampling
 from hycore.layers import CacheFormat
+from hycore.layers.attention import clear_caches
 from hycore.layers.step import PAGE_SIZE
 from hycore.models import Model
 from hycore.parallel.padding import round_up
@@ -78,9 +79,8 @@ class Workspace:
         """[R, k + 1]: the drafts that a step accepted and the token after them, padded with -1."""
 
     def clear(self) -> None:
-        for layer in *self.cache, *self.draft_cache:
-            layer.k.zero_()
-            layer.v.zero_()
+        clear_caches(self.cache)
+        clear_caches(self.draft_cache)
 
     def drop_stale_graphs(self, model: Model) -> None:
         facts = _what_a_graph_fixes(model)

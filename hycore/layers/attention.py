@@ -1,5 +1,6 @@
 """Grouped-query attention with RoPE and a paged cache."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -66,11 +67,6 @@ class Attention(ExactBuffers):
         self.k_gain = empty_weight(head_dim, dtype=dtype) if qk_norm else None
         self.k_scale, self.v_scale = empty_buffer(kv_heads), empty_buffer(kv_heads)
 
-    def new_cache(self, pages: int, dtype: torch.dtype, cache_format: CacheFormat) -> KVCache:
-        shape = 2, pages, PAGE_SIZE, self.kv_heads, self.head_dim
-        k, v = self.k_scale.new_zeros(shape, dtype=FP8 if cache_format.fp8 else dtype)
-        return KVCache(k, v, cache_format)
-
     def forward(
         self, x: Tensor, norm: Norm, step: Step, cache: KVCache, table: Tensor
     ) -> tuple[Tensor, Tensor]:
@@ -97,3 +93,20 @@ class Attention(ExactBuffers):
         return (
             cost <= MAX_KERNEL_COST and self.head_dim in KERNEL_HEAD_DIMS and runs_kernels(step.slots.device)
         )
+
+
+def new_caches(
+    layers: Sequence[Attention], pages: int, dtype: torch.dtype, cache_format: CacheFormat
+) -> list[KVCache]:
+    """Zeroed pages for layers with the same heads. They share one allocation, and so take one launch."""
+    if not layers:
+        return []
+    shape = len(layers), 2, pages, PAGE_SIZE, layers[0].kv_heads, layers[0].head_dim
+    stored = layers[0].k_scale.new_zeros(shape, dtype=FP8 if cache_format.fp8 else dtype)
+    return [KVCache(k, v, cache_format) for k, v in zip(stored[:, 0], stored[:, 1], strict=True)]
+
+
+def clear_caches(caches: Sequence[KVCache]) -> None:
+    """Zeroes again what one call of `new_caches` made."""
+    if caches:
+        caches[0].k.untyped_storage().fill_(0)

@@ -6,7 +6,7 @@ from torch.backends.cuda import SDPAParams, can_use_flash_attention
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import pad, scaled_dot_product_attention
 
-from hycore.layers.step import Step, last_tokens
+from hycore.layers.step import PAGE_SIZE, Step, last_tokens
 
 QUERY_BLOCK = 192  # queries in one call, where a mask has to be spelled out
 CPU_TOKENS = 2048  # below this blocks are faster: the CPU's causal kernel skips keys only 512 at a time
@@ -30,7 +30,8 @@ def prefill_attention(
     On a GPU all requests share one launch of FlashAttention, unless they are long enough for one each.
     """
     counts, lengths = [span.stop - span.start for span in step.spans], [span.stop for span in step.spans]
-    slots, key_offsets = (step.slots, step.query_offsets) if counts == lengths else _keys(step, sum(lengths))
+    key_offsets = step.query_offsets if counts == lengths else pad(step.seq_lens.cumsum(0), (1, 0))
+    slots = _key_slots(step, key_offsets, sum(lengths))
     q = _dequantize(q, q_scale, dtype)
     k, v = _read(k_cache, slots, k_scale, dtype), _read(v_cache, slots, v_scale, dtype)
 
@@ -54,19 +55,26 @@ def prefill_attention(
     return torch.cat(results) if len(results) > 1 else results[0]
 
 
-def _keys(step: Step, total: int) -> tuple[Tensor, Tensor]:
-    """The slots of all the requests' tokens, earlier ones too, end to end; and where each request begins."""
-    offsets = pad(step.seq_lens.cumsum(0), (1, 0))
-    return last_tokens(step.page_table, step.seq_lens, offsets, total)[1], offsets
+def _key_slots(step: Step, offsets: Tensor, total: int) -> Tensor | slice:
+    """The slots of all the requests' tokens, earlier ones too, end to end. A slice is read in place."""
+    pages = step.spans[0].pages
+    if len(step.spans) == 1 and isinstance(pages, range) and pages.step == 1:
+        return slice(pages.start * PAGE_SIZE, pages.start * PAGE_SIZE + total)
+    if total == len(step.slots):
+        return step.slots
+    return last_tokens(step.page_table, step.seq_lens, offsets, total)[1]
 
 
-def _read(cache: Tensor, slots: Tensor, scale: Tensor | None, dtype: torch.dtype) -> Tensor:
-    stored = cache.view(torch.uint8).flatten(0, 1).index_select(0, slots)  # as bytes, for FP8's sake
-    return _dequantize(stored.view(cache.dtype), scale, dtype)
+def _read(cache: Tensor, slots: Tensor | slice, scale: Tensor | None, dtype: torch.dtype) -> Tensor:
+    stored = cache.flatten(0, 1)
+    if isinstance(slots, slice):
+        return _dequantize(stored[slots], scale, dtype)
+    gathered = stored.view(torch.uint8).index_select(0, slots)  # as bytes, for FP8's sake
+    return _dequantize(gathered.view(cache.dtype), scale, dtype)
 
 
 def _dequantize(heads: Tensor, scale: Tensor | None, dtype: torch.dtype) -> Tensor:
-    return heads if scale is None else heads.to(dtype).mul_(scale[..., None])
+    return heads if scale is None else heads.to(dtype, copy=True).mul_(scale[..., None])
 
 
 def _by_head(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:

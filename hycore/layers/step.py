@@ -49,7 +49,8 @@ class Step(NamedTuple):
         used_pages = [list(span.pages[: pages_for(span.stop)]) for span in spans]
         width = max(map(len, used_pages))
         page_table = tensor([pages + [-1] * (width - len(pages)) for pages in used_pages])
-        lengths, offsets = tensor([span.stop for span in spans]), tensor([0, *accumulate(counts)])
+        lengths = tensor([span.stop for span in spans])
+        offsets = tensor([0, *accumulate(counts)]).int()  # as FlashAttention takes them
         positions, slots = last_tokens(page_table, lengths, offsets, sum(counts))
         return cls(positions, slots, page_table, lengths, offsets, max(counts), spans)
 

@@ -19,6 +19,7 @@ from hycore.layers import (
     Step,
     normalize,
 )
+from hycore.layers.attention import new_caches
 from hycore.layers.step import pages_for
 from hycore.models.config import Config
 from hycore.models.defaults import GenerationDefaults
@@ -83,8 +84,8 @@ class Model(nn.Module):
         self, pages: int, cache_format: CacheFormat, part: nn.Module | None = None
     ) -> list[KVCache]:
         """Zeroed pages for each layer of the trunk, or of another `part`: the draft head."""
-        layers = (x for x in (part or self.layers).modules() if isinstance(x, Attention))
-        return [layer.new_cache(pages, self.dtype, cache_format) for layer in layers]
+        layers = [x for x in (part or self.layers).modules() if isinstance(x, Attention)]
+        return new_caches(layers, pages, self.dtype, cache_format)
 
     def forward(
         self, inputs: Tensor, step: Step, cache: Sequence[KVCache], ends: bool = False

@@ -15,6 +15,7 @@ from hycore.checkpoint.formats import follow_config
 from hycore.checkpoint.seeding import copy_shard
 from hycore.checkpoint.targets import trunk_parts
 from hycore.layers import CacheFormat, Span, Step
+from hycore.layers.attention import new_caches
 from hycore.models import Model
 from hycore.models.placement import allocate, check_runs
 from hycore.parallel import Ranks
@@ -88,7 +89,7 @@ def sublayers(model, inputs):
     terms, logits = [], []
     for x in inputs:
         step, norm = Step.from_spans([Span(range(3), 0, len(x))], x.device), dense.mlp_norm.of(x)
-        cache = dense.attention.new_cache(3, x.dtype, CacheFormat())
+        (cache,) = new_caches([dense.attention], 3, x.dtype, CacheFormat())
         terms.append(dense.attention(x, norm, step, cache, model.rope.table)[0])
         terms += [layer.mlp.after_norm(x, norm)[0] for layer in (dense, sparse)]
         logits.append(model.unembed(x)[:, : len(model.shard.vocab.real)])
