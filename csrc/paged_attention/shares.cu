@@ -15,6 +15,8 @@ namespace {
 
 constexpr int kMaxTiles = 3;   // of eight rows: what the registers hold
 constexpr int kMostWarps = 4;  // more would leave no registers for the second launch to start early
+// Opening and closing a segment takes as long as some steps. So it ends in empty ones, which stand for that.
+constexpr int kEmptySteps = 5;
 constexpr int kJoinThreads = 128, kJoinBatch = 9, kMaxShares = 32 * kJoinBatch;
 
 // A place among the steps. Each warp finds it for itself, a lane to a request.
@@ -57,7 +59,7 @@ class Share {
 
  private:
   static __device__ int steps_of(const Request& request) {
-    return max(ceil_div(unsigned(request.length), B::kStepKeys), 1u);
+    return ceil_div(unsigned(request.length), B::kStepKeys) + kEmptySteps;
   }
 
   __device__ int64_t cost(int index) const {
@@ -143,7 +145,10 @@ template <class B>
 dim3 blocks_for(const AttentionParams& p, const Gpu& gpu) {
   // A second block on each SM hides latency, but starts late and leaves more to join.
   const int on_each_sm = may_be_long(p, gpu) ? B::kOnEachSm : 1, columns = p.kv_heads / B::kHeads;
-  return dim3(columns, std::clamp(on_each_sm * gpu.sms / columns, 1, kMaxShares));
+  const int shares = std::clamp(on_each_sm * gpu.sms / columns, 1, kMaxShares);
+  // A few blocks are worth giving up, so that none spans two requests if those are equally long.
+  const int spare = shares % std::max(p.requests, 1);
+  return dim3(columns, 16 * spare <= shares ? shares - spare : shares);
 }
 
 }  // namespace
