@@ -247,9 +247,11 @@ __global__ void __launch_bounds__(kThreads, 2) few_tokens_kernel(const __grid_co
   __syncthreads();
   // The picks and the weights are older than `up`, so `down` need not wait for them.
   kGated ? take_turn() : see_older_kernels();
+  // Tokens should not queue behind the weights. But only a selection is long enough to hide rounding them.
+  const bool stages_first = kGated && (!kFP8 || p.ranking.logits);
   if (warp < p.picks.tokens && p.ranking.logits) {
     choose_picks<kGated>(p, shared, warp);
-  } else if (kGated && warp >= kMaxTokens) {  // now, or the tokens would queue behind the weights
+  } else if (stages_first && warp >= kMaxTokens) {
     stage_activations<T, kThreads - 32 * kMaxTokens>(p, p.in_rows, staged, in_scales);
   }
   p.ranking.logits&& p.picks.tokens > 1 ? __syncthreads() : __syncwarp();
@@ -266,18 +268,14 @@ __global__ void __launch_bounds__(kThreads, 2) few_tokens_kernel(const __grid_co
   at.advance(warp, padded_items);
   Cursor<kGated> ahead = at;
 
-  auto has_next = [&] { return ahead.unit < last_unit && ahead.index < items; };
-  auto next = [&] {
-    const auto item = ahead.item(p);
-    return TmaCoordinates{int(item.step * (kSwizzleBytes / sizeof(T))), item.channel, 0, 0,
-                          shared.picks[item.pick].expert};
-  };
   auto fetch = [&](int slot) {
-    if (has_next()) {
-      const TmaCoordinates at = next();
+    if (ahead.unit < last_unit && ahead.index < items) {
+      const auto item = ahead.item(p);
+      const TmaCoordinates where{int(item.step * (kSwizzleBytes / sizeof(T))), item.channel, 0, 0,
+                                 shared.picks[item.pick].expert};
       if (elected()) {
         full[slot].arrive_expecting(kGated ? kItemBytes : p.unit_channels * kSwizzleBytes);
-        tma_load(ring + (slot * kWarps + warp) * kItemBytes, p.map, full[slot], at, Eviction::kFirst);
+        tma_load(ring + (slot * kWarps + warp) * kItemBytes, p.map, full[slot], where, Eviction::kFirst);
       }
     } else if (elected()) {
       full[slot].arrive();
@@ -286,8 +284,13 @@ __global__ void __launch_bounds__(kThreads, 2) few_tokens_kernel(const __grid_co
   };
 #pragma unroll 1
   for (int slot = 0; slot < kInFlight; ++slot) fetch(slot);
-  if (!kGated && has_next() && elected())
-    tma_prefetch(p.map, next());  // the ring cannot turn until `up` ends
+  // The ring cannot turn until `up` ends. Meanwhile each pick's first item can reach L2, and its page the
+  // TLB.
+#pragma unroll 1
+  for (int pick = warp; !kGated && pick < picks; pick += kWarps) {
+    const TmaCoordinates first{0, first_unit * p.unit_channels, 0, 0, shared.picks[pick].expert};
+    if (elected()) tma_prefetch(p.map, first);
+  }
 
   if (kFP8) stage_weight_scales<kGated>(p, shared, weight_scales, first_unit, last_unit - first_unit);
 
@@ -296,10 +299,8 @@ __global__ void __launch_bounds__(kThreads, 2) few_tokens_kernel(const __grid_co
   const bool scales_pick = kFP8 && hidden.data && threadIdx.x < picks;
   const float hidden_scale =
       scales_pick ? hidden.data[shared.picks[threadIdx.x].expert * hidden.per_expert] : 1.f;
-  if constexpr (!kGated) {
-    take_turn();
-    stage_activations<T, kThreads>(p, picks, staged, in_scales);
-  }
+  if (!kGated) take_turn();
+  if (!stages_first) stage_activations<T, kThreads>(p, kGated ? p.in_rows : picks, staged, in_scales);
   if (kGated && threadIdx.x < picks) shared.out_factors[threadIdx.x] = reciprocal(hidden_scale);
   if (!kGated && scales_pick) in_scales[threadIdx.x] = hidden_scale;
   commit_copies();

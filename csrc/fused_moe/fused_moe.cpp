@@ -13,7 +13,7 @@
 namespace hycore {
 namespace {
 
-constexpr int64_t kWarmBytes = 16 << 20;  // about what arrives while the router runs
+constexpr int64_t kWarmBytes = 8 << 20;  // about what arrives while the router runs
 
 // The start of the shared experts' gate and up, if they are dense.
 Upcoming shared_weights(const ExpertsParams& e) {
