@@ -40,7 +40,7 @@ __device__ inline bool elected() {
 // pointer is `__restrict__`, which would let the compiler hoist its loads.
 //
 // A kernel releases its successor only after its own wait. So whatever ran before the predecessor is
-// complete. Only a call's last kernel may release sooner, where the history still covers all that runs.
+// complete. A call's first or last kernel may release sooner, where the history still covers all that runs.
 
 __device__ inline void await_predecessor() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 

@@ -42,7 +42,7 @@ void run(MoeParams p, Arena& arena, const Gpu& gpu, bool launches) {
       dot_gate(p.rows, p.gate, s, logits, shared_weights(e), gpu);
       return grouped_topk({logits, logits_pitch(s), Type::kFP32}, s, plan, gpu);
     }
-    if (p.rows.gain) prepare_rows(p.rows, {}, gpu);
+    if (p.rows.gain) prepare_rows(p.rows, {.releases_early = true}, gpu);
     route(p.gate, logits, s, plan, gpu);
   };
 

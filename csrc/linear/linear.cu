@@ -13,7 +13,7 @@ using namespace dense;
 // A block leaves half of the SM to a neighbouring kernel.
 constexpr int kRoom = kSmSharedBytes / 2 - kSystemSharedBytes - kTileAlignment;
 // Beyond these, the row kernel is the better place for tokens.
-constexpr int kMaxChunks = 2, kMaxKeptRounds = 24;
+constexpr int kMaxChunks = 4, kMaxKeptRounds = 24;
 constexpr int kMost16BitTokens = 32;       // in FP8, with a scale for each channel, cuBLAS is slow for longer
 constexpr int kMostScaleBlocks = 128;      // their scales leave room for two stages
 constexpr int kSplitFromBytes = 48 << 10;  // of tokens: reading them takes as long as a cluster's sum
@@ -91,7 +91,7 @@ void linear(const LinearParams& params, void* scratch, const Gpu& gpu) {
   if (layout.needs_row_kernel) {
     Arena arena(scratch);
     tokens = p.take_tokens(arena, p.rows.rows);
-    prepare_rows(p.rows, {}, gpu);
+    prepare_rows(p.rows, {.releases_early = p.rows.settled}, gpu);
     p.in_scales = p.rows.fp8.scales, p.rows.settled = true;
   }
   p.weight_map = layout.sliced_map(p.weight, p.channels, p.block_rows);
@@ -103,7 +103,7 @@ void linear(const LinearParams& params, void* scratch, const Gpu& gpu) {
   }
   auto launch_types = [&]<class W, class X>(W, X) {
     if (p.team) {
-      with_first_fit<1, kMaxChunks>(ceil_div(p.rows.columns, 8 * p.team), [&](auto chunks) {
+      with_first_fit<1, 2, kMaxChunks>(ceil_div(p.rows.columns, 8 * p.team), [&](auto chunks) {
         launch<preparing_linear_kernel<W, X, chunks()>>(layout.grid, gpu, p);
       });
     } else {

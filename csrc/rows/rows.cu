@@ -18,6 +18,7 @@ __global__ void __launch_bounds__(Team::kMaxThreads, kChunks <= 4 ? 2 : 1)
                 const int teams) {
   const Team team(team_size);
   const int index = blockIdx.x * teams + team.index;
+  if (how.releases_early) release_successor();
   await_unless(how.overlaps || p.settled);
   Row<X, kChunks> row(p, team, index, index < (how.live_rows ? *how.live_rows : p.rows), true,
                       blockIdx.y * kChunks * 8 * team_size);

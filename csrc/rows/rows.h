@@ -41,6 +41,7 @@ struct RowParams {
 struct RowLaunch {
   const int* live_rows;  // if present, only so many rows hold anything
   bool overlaps;         // needs nothing from the previous kernel, and so runs beside it
+  bool releases_early;   // the next kernel is this call's, and reads only what is settled before its wait
 };
 
 void prepare_rows(const RowParams& params, const RowLaunch& how, const Gpu& gpu);
