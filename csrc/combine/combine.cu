@@ -55,14 +55,14 @@ __global__ void __launch_bounds__(32 * kWarps, kSpans == 1 ? 8 : 6)
         for (int i = 0; i < 8; ++i) totals[span][i] += factor * values[i];
       }
     }
-    if (p.discards_rows) {
+    if (p.discarded_rows) {
       constexpr int kLines = 4 * kSpans;  // of a row; a lane takes each
       __syncwarp();
 #pragma unroll
       for (int j = 0; j < kBatch; j += 32 / kLines) {
         const unsigned row = __shfl_sync(kAllLanes, own_row, j + lane / kLines);
         const int line = first_column + lane % kLines * 64;
-        if (row < p.row_count && line < p.columns) discard_l2(start_of(row) + line);
+        if (p.row_count - 1 - row < p.discarded_rows && line < p.columns) discard_l2(start_of(row) + line);
       }
     }
   }

@@ -7,7 +7,8 @@ namespace hycore {
 
 struct CombineParams {
   Matrix rows;
-  bool discards_rows;  // they are scratch in whole 128-byte lines, read once: spare L2 from writing them back
+  // So many of the last rows are scratch in whole 128-byte lines, read once: L2 need not write them back.
+  int discarded_rows;
   int row_count, columns;
   int tokens, top_k;
   int shared_experts;  // picks that follow each token's `top_k`, and have weight 1

@@ -10,7 +10,7 @@ namespace hycore {
 namespace {
 
 constexpr int kMaxChunkTokens = 16384;
-constexpr int64_t kMostlyInL2 = 64 << 20;  // bytes
+constexpr int kStillInL2 = 32 << 20;  // bytes, of those that a kernel wrote last
 
 double mean_rows(const DispatchParams& picks, int tokens) {
   return double(tokens) * picks.top_k /
@@ -143,7 +143,7 @@ void Chain::run_chunk(int first, int tokens, const Gpu& gpu) const {
 
   const CombineParams sum{
       .rows = outputs_,
-      .discards_rows = int64_t(rows) * p_.hidden * size_of(outputs_.type) <= kMostlyInL2,
+      .discarded_rows = std::min(rows, kStillInL2 / size_of(outputs_.type) / p_.hidden),
       .row_count = rows,
       .columns = p_.hidden,
       .tokens = tokens,
