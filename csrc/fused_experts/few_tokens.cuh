@@ -246,7 +246,8 @@ __global__ void __launch_bounds__(kThreads, 2) few_tokens_kernel(const __grid_co
   for (int i = threadIdx.x; i < p.in_rows * p.groups; i += kThreads) in_scales[i] = 0.f;
   __syncthreads();
   // The picks and the weights are older than `up`, so `down` need not wait for them.
-  kGated ? take_turn() : see_older_kernels();
+  kGated ? await_predecessor() : see_older_kernels();
+  if (kGated && !p.ranking.logits) release_successor();
   // Tokens should not queue behind the weights. But only a selection is long enough to hide rounding them.
   const bool stages_first = kGated && (!kFP8 || p.ranking.logits);
   if (warp < p.picks.tokens && p.ranking.logits) {
@@ -284,6 +285,7 @@ __global__ void __launch_bounds__(kThreads, 2) few_tokens_kernel(const __grid_co
   };
 #pragma unroll 1
   for (int slot = 0; slot < kInFlight; ++slot) fetch(slot);
+  if (kGated) release_successor();  // any sooner, and `down` would select while `up` does, and slow it
   // The ring cannot turn until `up` ends. Meanwhile each pick's first item can reach L2, and its page the
   // TLB.
 #pragma unroll 1
