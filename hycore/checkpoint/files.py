@@ -109,7 +109,10 @@ def read_tokenizer(folder: Path, config: Mapping[str, Any]) -> "PreTrainedTokeni
     # Otherwise transformers would read the config again, by stricter rules.
     family = AutoConfig.for_model(config["model_type"], tokenizer_class=config.get("tokenizer_class"))
     try:
-        tokenizer = AutoTokenizer.from_pretrained(folder, config=family, trust_remote_code=False)
+        # The model's context is what limits a prompt.
+        tokenizer = AutoTokenizer.from_pretrained(
+            folder, config=family, trust_remote_code=False, model_max_length=None
+        )
     except Exception as error:  # tokenizers raises nothing narrower
         warnings.warn(
             f"the tokenizer in {folder} did not load, so prompts must be ids: {error}", stacklevel=3

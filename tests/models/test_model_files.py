@@ -57,6 +57,12 @@ def test_another_form_gives_the_same_answers(clean, folder, names, form):
     assert answers(folder) == answers(clean)
 
 
+@pytest.mark.parametrize("limit", [1, 1e30, "4096", None])
+def test_the_length_limit_of_the_tokenizer_plays_no_part(clean, folder, limit):
+    edit_config(folder, "tokenizer_config.json", model_max_length=limit)
+    assert answers(folder) == answers(clean)
+
+
 def test_a_path_may_start_at_home(clean, folder, monkeypatch):
     monkeypatch.setenv("HOME", str(folder.parent))
     assert answers(f"~/{folder.name}") == answers(clean)
