@@ -109,4 +109,5 @@ def new_caches(
 def clear_caches(caches: Sequence[KVCache]) -> None:
     """Zeroes again what one call of `new_caches` made."""
     if caches:
-        caches[0].k.untyped_storage().fill_(0)
+        first = caches[0].k
+        first.new_empty(0, dtype=torch.uint8).set_(first.untyped_storage()).zero_()

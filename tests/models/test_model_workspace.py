@@ -58,6 +58,15 @@ def test_later_calls_reuse_the_workspace_and_get_what_a_first_call_would(spaces,
     assert len({space() for space in spaces[-3:]}) == 1
 
 
+def test_a_reused_cache_holds_nothing_of_the_last_call(spaces, device):
+    model = new_model(device)
+    for length in 100, 5:
+        hycore.generate(model, [random_ids(length)], 2, draft_tokens=1)
+    assert reused(spaces)
+    for k, v, _ in *spaces[-1]().cache, *spaces[-1]().draft_cache:
+        assert k[0].any() and not k[1:].any() and not v[1:].any()
+
+
 CHANGES = {
     "a new tensor": lambda model: setattr(model.head.weight, "data", model.head.weight.flip(0)),
     "a setting": lambda model: setattr(model.layers[1].mlp.router, "top_k", 1),
