@@ -76,6 +76,7 @@ def _rank(rank, env, options, script, count_calls, scratch):
         result, [record.getMessage() for record in log.buffer], calls.counts if count_calls else Counter()
     )
     Path(scratch, str(rank)).write_bytes(pickle.dumps(served))
+    torch.distributed.destroy_process_group()
 
 
 def _counter():
