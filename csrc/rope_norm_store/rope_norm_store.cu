@@ -18,7 +18,7 @@ namespace {
 
 constexpr int kThreads = 128, kBlocksPerSm = 5;
 constexpr int kChannels = kRopeChannelsPerLane, kPairs = kChannels / 2;
-constexpr int kInFlight = 4, kLongestRun = 8;  // heads
+constexpr int kInFlight = 4, kPrefetched = 2, kLongestRun = 8;  // heads
 
 struct Split {
   int run, q_runs, kv_runs;
@@ -102,7 +102,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
   const T* in = static_cast<const T*>(heads.in) + (live ? token * heads.in_token + first * in_head + low : 0);
   if ((blockIdx.z * gridDim.y + blockIdx.y) * gridDim.x < split.early_blocks) {
 #pragma unroll
-    for (int h = 0; h < kInFlight; ++h) {
+    for (int h = 0; h < kPrefetched; ++h) {
       if (h < count) prefetch_l2(in + h * in_head + (live && turns ? low : 0));
     }
   }
@@ -220,10 +220,11 @@ void launch_with_lanes(const RopeParams& p, const Gpu& gpu) {
   const int run =
       std::min(ceil_pow2(ceil_div(token_groups * (q_heads + 2 * kv_heads), resident)), kLongestRun);
   const int q_runs = ceil_div(q_heads, run), kv_runs = ceil_div(kv_heads, run), runs = q_runs + 2 * kv_runs;
-  // Blocks start slab by slab, and within a slab run by run. A small call is one slab, so that its long runs
-  // start first. A large one has many, so that a token's runs are read together.
+  // Blocks start slab by slab, and within a slab run by run. Many slabs have a token's runs read together.
+  // One has the long runs start first, which matters more while unequal runs make only a few waves.
+  const int few_waves = q_heads % run || kv_heads % run ? 3 : 1;
   const int slabs =
-      token_groups * runs <= 3 * resident ? 1 : std::min(ceil_div(token_groups, 32), kMaxGridHeight);
+      token_groups * runs <= few_waves * resident ? 1 : std::min(ceil_div(token_groups, 8), kMaxGridHeight);
   const int lead = slabs == 1 ? p.tokens : ceil_div(resident, runs) * (kThreads / kLanes);
   const Split split{run, q_runs, kv_runs, lead, resident};
   const Grid grid{dim3(ceil_div(token_groups, slabs), runs, slabs), kThreads};
