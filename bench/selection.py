@@ -12,7 +12,7 @@ from .combine import Combine
 from .fused_experts import FusedExperts
 from .linear import Linear, NormLinear, SwigluLinear
 from .moe_layer import MoeLayer, NormMoe
-from .paged_attention import PagedAttention
+from .paged_attention import PagedAttention, PromptAttention
 from .rope_norm_store import RopeNormStore
 from .route import GroupedTopkDispatch, RouteDispatch
 from .rows import Quantize, RmsNorm, Swiglu
@@ -21,6 +21,7 @@ from .shapes import SHAPES, Shape
 CASES: list[type[Case]] = [
     RopeNormStore,
     PagedAttention,
+    PromptAttention,
     GroupedTopkDispatch,
     RouteDispatch,
     Combine,

@@ -25,6 +25,12 @@ __device__ uint4 load_matrices(uint32_t address) {
   return m;
 }
 
+__device__ inline void store_matrices(uint32_t address, uint4 m) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(m.x),
+               "r"(m.y), "r"(m.z), "r"(m.w)
+               : "memory");
+}
+
 __device__ inline uint32_t transposed(uint32_t matrix) {
   asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(matrix));
   return matrix;
@@ -34,6 +40,10 @@ __device__ inline uint32_t transposed(uint32_t matrix) {
 __device__ inline uint32_t widen(uint16_t fp8_pair) {
   const __half2_raw pair = __nv_cvt_fp8x2_to_halfraw2(fp8_pair, __NV_E4M3);
   return pair.x | uint32_t(pair.y) << 16;
+}
+
+__device__ inline uint4 widen_eight(uint32_t low, uint32_t high) {
+  return {widen(low), widen(low >> 16), widen(high), widen(high >> 16)};
 }
 
 template <class T>

@@ -155,14 +155,14 @@ class Barrier {
   __device__ void init(int arrivals) {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals) : "memory");
   }
-  __device__ void arrive() {
-    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
+  __device__ void arrive(int arrivals = 1) {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0], %1;" ::"r"(address()), "r"(arrivals) : "memory");
   }
 
-  // Arrives once for a whole warp.
-  __device__ void arrive_as_warp() {
+  // One lane arrives for a whole warp, which counts as so many `arrivals`.
+  __device__ void arrive_as_warp(int arrivals = 1) {
     __syncwarp();
-    if (elected()) arrive();
+    if (elected()) arrive(arrivals);
   }
 
   // Arrives, and holds the phase open until `bytes` of bulk copies have landed.
@@ -228,6 +228,21 @@ __device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" :
 template <int kPending>
 __device__ void await_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+__device__ inline uint4 load_shared(uint32_t address) {
+  uint4 x;
+  asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(x.x), "=r"(x.y), "=r"(x.z), "=r"(x.w)
+               : "r"(address)
+               : "memory");
+  return x;
+}
+
+__device__ inline void store_shared(uint32_t address, uint4 x) {
+  asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(x.x), "r"(x.y), "r"(x.z),
+               "r"(x.w)
+               : "memory");
 }
 
 __device__ inline void prefetch_tensor_map(const CUtensorMap& map) {

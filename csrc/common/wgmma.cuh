@@ -30,7 +30,15 @@ __device__ inline void sync_threads(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
+// Counts toward the others' `sync_threads`, without waiting.
+__device__ inline void arrive_threads(int barrier, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
 __device__ inline void sync_warpgroup(int group) { sync_threads(group + 1, kWarpgroup); }
+
+// Which way the depth of a product runs in a tile. Only 16-bit types can take it down the rows.
+enum class Depth { kAcross, kDown };
 
 // A tile in shared memory, as WGMMA addresses it.
 class TileDescriptor {
@@ -41,6 +49,13 @@ class TileDescriptor {
   __device__ TileDescriptor operator+(uint32_t bytes) const {
     TileDescriptor other = *this;
     other.start_ += bytes / 16;
+    return other;
+  }
+
+  // For `Depth::kDown`: the rows go on in a tile so many bytes further.
+  __device__ TileDescriptor continued_at(uint32_t bytes) const {
+    TileDescriptor other = *this;
+    other.start_ += bytes / 16 << 16;
     return other;
   }
 
@@ -82,10 +97,13 @@ __device__ void wgmma(float* sums, TileDescriptor weights, TileDescriptor tokens
 }
 
 // Weights in registers.
-template <class T, int kN>
+template <class T, int kN, Depth kDepth = Depth::kAcross>
 __device__ void wgmma(float* sums, const uint32_t (&weights)[4], TileDescriptor tokens, bool accumulate) {
   using E = detail::CuteType<T>;
-  using Atom = decltype(cute::SM90::GMMA::rs_op_selector<E, E, float, detail::MmaShape<T, kN>>());
+  using cute::SM90::GMMA::Major;
+  constexpr Major kMajor = kDepth == Depth::kDown ? Major::MN : Major::K;
+  using Atom =
+      decltype(cute::SM90::GMMA::rs_op_selector<E, E, float, detail::MmaShape<T, kN>, Major::K, kMajor>());
   detail::issue<Atom>(std::make_index_sequence<kN / 2>{}, sums, accumulate, weights[0], weights[1],
                       weights[2], weights[3], tokens.bits());
 }
@@ -95,6 +113,13 @@ template <int kCount>
 __device__ void pin(float* sums) {
 #pragma unroll
   for (int i = 0; i < kCount; ++i) cute::warpgroup_fence_operand(sums[i]);
+}
+
+// The same for operands in registers.
+template <int kSteps>
+__device__ void pin(uint32_t (&operands)[kSteps][4]) {
+#pragma unroll
+  for (int i = 0; i < 4 * kSteps; ++i) cute::warpgroup_fence_operand(operands[i / 4][i % 4]);
 }
 
 }  // namespace hycore

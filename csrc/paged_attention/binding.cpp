@@ -93,6 +93,10 @@ std::tuple<Tensor> binding(Call& call, const Tensor& q_, const Tensor& k_, const
   Tensor out = call.empty(q.shape(), dtype);
   if (tokens == 0) return out;
   p.out = {out.data_ptr(), heads * head_dim, dtype == Dtype::Half ? Type::kFP16 : Type::kBF16};
+  if (attention::suits_tiles(p, call.gpu())) {
+    attention::attend_in_tiles(p, call.scratch(attention::tiles_scratch_bytes(p)), call.gpu());
+    return out;
+  }
   p.settled = call.settled(table, seq_lens, offsets, call("k_scale", k_scale), call("v_scale", v_scale));
   const bool in_clusters = attention::suits_clusters(p, call.gpu());
   if (!in_clusters) p.run_heads = attention::heads_in_a_share(p, call.gpu());

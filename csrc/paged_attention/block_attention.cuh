@@ -84,11 +84,8 @@ struct BlockAttention {
 // Calls `f` with the `BlockAttention` for this cache.
 template <int kTiles, int kMostWarps, class F>
 auto with_block(const AttentionParams& p, F f) {
-  auto with_dim = [&]<class Cache>(Cache) {
-    return p.head_dim == 64 ? f(BlockAttention<Cache, 64, kTiles, kMostWarps>{})
-                            : f(BlockAttention<Cache, 128, kTiles, kMostWarps>{});
-  };
-  return p.cache_type == Type::kFP8 ? with_dim(fp8{}) : with_half_type(p.cache_type, with_dim);
+  return with_cache(
+      p, [&]<class Cache, int kDim>() { return f(BlockAttention<Cache, kDim, kTiles, kMostWarps>{}); });
 }
 
 }  // namespace hycore::attention

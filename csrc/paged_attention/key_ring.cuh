@@ -6,7 +6,7 @@
 #pragma once
 
 #include "common/wgmma.cuh"
-#include "paged_attention/segment.cuh"
+#include "paged_attention/cache.cuh"
 
 namespace hycore::attention {
 
@@ -29,8 +29,7 @@ class KeyRing {
   // The warp's runs start at `first_key`, `stride` keys apart. This looks up their pages, and needs no
   // length.
   __device__ void open(int request, int kv_head, int first_key, int stride) {
-    table_ = static_cast<const char*>(p_.page_table.data) +
-             (request * p_.table_stride << (2 + p_.page_table.wide));
+    table_ = {p_, request};
     kv_head_ = kv_head, key_ = ahead_ = first_key, stride_ = stride;
     pages_ = look_up(first_key), looked_up_ = 0;
     next_pages_ = look_up(first_key + runs_in_batch() * stride);
@@ -38,7 +37,7 @@ class KeyRing {
 
   // For the time before the previous kernel has finished.
   __device__ void prefetch(int end_key) const {
-    const int page = checked(pages_);
+    const int page = page_of(p_, pages_);
 #pragma unroll 1
     for (int i = 0; p_.whole_runs && i < kStages && key_ + i * stride_ < end_key; ++i) {
       const TmaCoordinates at = run_at(key_ + i * stride_, __shfl_sync(kAllLanes, page, i));
@@ -71,27 +70,22 @@ class KeyRing {
  private:
   __device__ uint32_t stage(int slot) const { return address_ + slot * 2 * kRunBytes; }
 
-  // Pages are looked up a batch ahead: a lane for each of 32 runs, or for each key of two. An entry stays as
-  // it was read, in two words, so that nothing waits for it.
+  // Pages are looked up a batch ahead: a lane for each of 32 runs, or for each key of two.
   __device__ int runs_in_batch() const { return p_.whole_runs ? 32 : 32 / kRunKeys; }
 
   __device__ uint2 look_up(int first) const {
     const int lane = lane_index();
-    const unsigned key =
-        first + (p_.whole_runs ? lane * stride_ : lane / kRunKeys * stride_ + lane % kRunKeys);
-    const unsigned* entry =
-        reinterpret_cast<const unsigned*>(offset_by(table_, key / p_.page_size, 4 << p_.page_table.wide));
-    return {key < p_.max_length ? entry[0] : 0, key < p_.max_length && p_.page_table.wide ? entry[1] : 0};
+    return table_.look_up(
+        p_, first + (p_.whole_runs ? lane * stride_ : lane / kRunKeys * stride_ + lane % kRunKeys));
   }
 
-  __device__ int checked(uint2 entry) const { return entry.y ? p_.pages : min(entry.x, p_.pages); }
   __device__ TmaCoordinates run_at(int key, int page) const {
     return {0, key % p_.page_size, 0, kv_head_, page};
   }
 
   __device__ void fetch(int slot) {
     if (kHeads > 1 || p_.whole_runs) [[likely]] {
-      const TmaCoordinates at = run_at(ahead_, __shfl_sync(kAllLanes, checked(pages_), looked_up_));
+      const TmaCoordinates at = run_at(ahead_, __shfl_sync(kAllLanes, page_of(p_, pages_), looked_up_));
       if (elected()) {
         full_[slot].arrive_expecting(2 * kRunBytes);
         tma_load(stage(slot), p_.maps[0], full_[slot], at, Eviction::kFirst);
@@ -110,11 +104,8 @@ class KeyRing {
   // A team of lanes copies a row.
   __device__ void copy_rows(int slot) const {
     constexpr int kTeam = kRowBytes < kSwizzleBytes ? 4 : 8;
-    const int lane = lane_index(), page = checked(pages_), key = ahead_ + lane % kRunKeys;
-    const int64_t own =
-        page < p_.pages && key < end_key_
-            ? page * p_.page_bytes + key % p_.page_size * p_.token_bytes + kv_head_ * p_.head_bytes
-            : -1;
+    const int lane = lane_index();
+    const int64_t own = key_offset(p_, page_of(p_, pages_), ahead_ + lane % kRunKeys, end_key_, kv_head_);
 #pragma unroll 1
     for (int row = lane / kTeam; row < kRunKeys; row += 32 / kTeam) {
       const int64_t offset = __shfl_sync(kAllLanes, own, looked_up_ * kRunKeys + row),
@@ -145,7 +136,7 @@ class KeyRing {
   const uint32_t address_;
   Barrier full_;
   RingCursor at_;
-  const char* table_;
+  PageList table_;
   int kv_head_, key_, ahead_, stride_, end_key_;
   uint2 pages_, next_pages_;
   int looked_up_;  // runs of `pages_` that have been fetched

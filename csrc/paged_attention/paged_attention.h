@@ -15,6 +15,8 @@ struct HeadScale {
 };
 
 constexpr int kRunKeys = 16;
+constexpr int kMaxDecodeTokens = 8;  // for each request, on average
+constexpr int kMaxSegmentRows = 24;  // what the registers of a decoding warp hold
 
 struct AttentionParams {
   CUtensorMap maps[2];  // of the keys and the values, if `whole_runs`
@@ -43,6 +45,11 @@ struct AttentionParams {
 };
 
 namespace attention {
+
+// For prompts.
+bool suits_tiles(const AttentionParams& params, const Gpu& gpu);
+size_t tiles_scratch_bytes(const AttentionParams& params);
+void attend_in_tiles(const AttentionParams& params, void* scratch, const Gpu& gpu);
 
 // One launch, for a table so narrow that no request can take long.
 bool suits_clusters(const AttentionParams& params, const Gpu& gpu);

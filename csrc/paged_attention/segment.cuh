@@ -12,6 +12,18 @@ __device__ inline int clamped(const Indices& indices, int i, int limit) {
   return min(max(load_index(indices, i), int64_t{0}), int64_t{limit});
 }
 
+__device__ inline const float* scale_at(const HeadScale& scale, int token, int head) {
+  return scale.data ? scale.data + token * scale.per_token + head / scale.heads_per_scale * scale.per_head
+                    : nullptr;
+}
+
+__device__ inline float scale_of(const HeadScale& scale, int head, int token = 0) {
+  return scale.data ? *scale_at(scale, token, head) : 1.f;
+}
+
+// Scores are in base 2.
+__device__ inline float score_scale(int head_dim) { return M_LOG2Ef * rsqrtf(head_dim); }
+
 // Whatever the indices hold, a request stays within the queries and within its row of the table.
 struct Request {
   __device__ Request(const AttentionParams& p, int index)
@@ -45,6 +57,17 @@ struct Segment {
 // scaled by 2^-top.
 struct Average {
   static constexpr float kLowest = -1e30f;
+
+  // A score may pass the top by this much before the sums are rescaled.
+  static __device__ bool outgrows(float score, float top) { return score > top + 6.f; }
+
+  // Returns what the sums shrink by. Only its own scores move a row's top, or else its rounding would depend
+  // on other rows.
+  static __device__ float raise(float& top, float score) {
+    const float old = top;
+    if (outgrows(score, top)) top = score;
+    return exp2_fast(old - top);
+  }
 
   float4 value = {};
   float weight = 0.f, top = kLowest;
@@ -122,7 +145,8 @@ __device__ void store_quad(const AttentionParams& p, const Segment& segment, uns
 }
 
 // Tokens before the first request and after the last are padding, and get zeros.
-__device__ inline void clear_padding(const AttentionParams& p, int block, int blocks) {
+__device__ inline void clear_padding(const AttentionParams& p, int block, int blocks,
+                                     int threads = blockDim.x) {
   const int first = clamped(p.query_offsets, 0, p.tokens),
             last = max(clamped(p.query_offsets, p.requests, p.tokens), first);
 #pragma unroll 1
@@ -130,7 +154,7 @@ __device__ inline void clear_padding(const AttentionParams& p, int block, int bl
     uint4* row = reinterpret_cast<uint4*>(static_cast<uint16_t*>(p.out.data) +
                                           (i < first ? i : i + last - first) * p.out.stride);
 #pragma unroll 1
-    for (int chunk = threadIdx.x; chunk < p.out.stride / 8; chunk += blockDim.x) row[chunk] = {};
+    for (int chunk = threadIdx.x; chunk < p.out.stride / 8; chunk += threads) row[chunk] = {};
   }
 }
 

@@ -13,7 +13,7 @@
 namespace hycore::attention {
 namespace {
 
-constexpr int kMaxTiles = 3;   // of eight rows: what the registers hold
+constexpr int kMaxTiles = kMaxSegmentRows / 8;
 constexpr int kMostWarps = 4;  // more would leave no registers for the second launch to start early
 // Opening and closing a segment takes as long as some steps. So it ends in empty ones, which stand for that.
 constexpr int kEmptySteps = 5;

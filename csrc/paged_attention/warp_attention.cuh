@@ -6,20 +6,11 @@
 // FP16 in registers.
 #pragma once
 
-#include "common/mma.cuh"
 #include "common/wgmma.cuh"
+#include "paged_attention/query.cuh"
 #include "paged_attention/segment.cuh"
 
 namespace hycore::attention {
-
-__device__ inline const float* scale_at(const HeadScale& scale, int token, int head) {
-  return scale.data ? scale.data + token * scale.per_token + head / scale.heads_per_scale * scale.per_head
-                    : nullptr;
-}
-
-__device__ inline float scale_of(const HeadScale& scale, int kv_head) {
-  return scale.data ? *scale_at(scale, 0, kv_head) : 1.f;
-}
 
 template <class Cache, int kDim, int kTiles, int kHeads>
 class WarpAttention {
@@ -79,8 +70,7 @@ class WarpAttention {
       const uint4 v = load_matrices<true>(values + chunk_at(head, i));
       if constexpr (kFP8) {  // a word holds two channels of two keys: part the even channel from the odd
         auto parted = [](uint32_t low_keys, uint32_t high_keys) {
-          const uint32_t a = __byte_perm(low_keys, 0, 0x3120), b = __byte_perm(high_keys, 0, 0x3120);
-          return uint4{widen(a), widen(a >> 16), widen(b), widen(b >> 16)};
+          return widen_eight(__byte_perm(low_keys, 0, 0x3120), __byte_perm(high_keys, 0, 0x3120));
         };
         multiply(2 * i, parted(v.x, v.y));
         multiply(2 * i + 1, parted(v.z, v.w));
@@ -109,11 +99,10 @@ class WarpAttention {
 
  private:
   static constexpr bool kFP8 = std::is_same_v<Cache, fp8>;
-  using Math = std::conditional_t<kFP8, fp16, Cache>;
+  using Math = MathFor<Cache>;
   static constexpr int kRowBytes = kDim * sizeof(Cache), kChunks = kRowBytes / 32, kSlices = kDim / 16;
   static constexpr int kAllTiles = kHeads * kTiles;
   static constexpr int kChains = kAllTiles == 1 ? 2 : 1;  // of dependent products, for latency
-  static constexpr float kSlack = 6.f;  // how far a score may pass `top` before the sums are rescaled
 
   // This lane's address, within a run, for loading the i-th 32 bytes of all the rows of a head.
   static __device__ uint32_t chunk_at(int head, int i) {
@@ -163,26 +152,12 @@ class WarpAttention {
   }
 
   __device__ void convert_queries(Tile& tile) const {
-    float scale = tile.scales[0] * tile.k_scale * (M_LOG2Ef * rsqrtf(kDim));
-    if (p_.q.type == Type::kFP8) {
-      auto converted = [](uint16_t pair) {
-        const float2 x = unpack<fp16>(widen(pair));
-        return std::is_same_v<Math, fp16> ? widen(pair) : pack<Math>(x.x, x.y);
-      };
+    if (kFP8 && p_.q.type == Type::kFP8) {
 #pragma unroll
-      for (uint2& q : tile.queries) q = {converted(q.x), converted(kFP8 ? q.x >> 16 : q.y)};
-    } else if (kFP8 && p_.q.type == Type::kBF16) {  // a power of two brings the row within FP16's range
-      float x[4 * kSlices];
-#pragma unroll
-      for (int i = 0; i < kSlices; ++i) unpack<bf16>(tile.queries[i], x + 4 * i);
-      const int exponent = min(max(__float_as_int(max_across<4>(largest_magnitude(x))) >> 23, 32), 240) - 14;
-      const float up = __int_as_float((254 - exponent) << 23);
-#pragma unroll
-      for (int i = 0; i < kSlices; ++i)
-        tile.queries[i] = {pack<Math>(x[4 * i] * up, x[4 * i + 1] * up),
-                           pack<Math>(x[4 * i + 2] * up, x[4 * i + 3] * up)};
-      scale *= __int_as_float(exponent << 23);
+      for (uint2& q : tile.queries) q.y = q.x >> 16;
     }
+    float scale = tile.scales[0] * tile.k_scale * score_scale(kDim);
+    if (kFP8 || p_.q.type == Type::kFP8) scale *= convert_query<Math>(tile.queries, p_.q.type);
 #pragma unroll
     for (int j = 0; j < 2; ++j)
       tile.scales[j] = __shfl_sync(kAllLanes, scale, 4 * (lane_index() % 4 * 2 + j));
@@ -196,7 +171,7 @@ class WarpAttention {
     for (int i = 0; i < 4; ++i) {
       const float product = kChains > 1 ? products[0][i] + products[kChains - 1][i] : products[0][i];
       s[i] = first_key + i / 2 * 8 <= tile.last_keys[i % 2] ? product * tile.scales[i % 2] : -INFINITY;
-      outgrown |= s[i] > tile.tops[i % 2] + kSlack;
+      outgrown |= Average::outgrows(s[i], tile.tops[i % 2]);
     }
     if (__any_sync(kAllLanes, outgrown)) {
 #pragma unroll
@@ -204,10 +179,8 @@ class WarpAttention {
         float top = fmaxf(s[j], s[j + 2]);
 #pragma unroll
         for (int step = 4; step < 32; step *= 2) top = fmaxf(top, __shfl_xor_sync(kAllLanes, top, step));
-        if (!(top > tile.tops[j] + kSlack))
-          top = tile.tops[j];  // no row's rounding depends on another's scores
-        const float shrink = exp2_fast(tile.tops[j] - top);
-        tile.tops[j] = top, tile.weights[j] *= shrink;
+        const float shrink = Average::raise(tile.tops[j], top);
+        tile.weights[j] *= shrink;
 #pragma unroll
         for (auto& sums : tile.sums) sums[j] *= shrink, sums[j + 2] *= shrink;
       }

@@ -19,9 +19,6 @@ from hycore.reference import Norm
 from hycore.reference.numerics import FP8
 
 MAX_NEW_TOKENS = 8  # a step in which one request has more is a prefill
-# The decode kernel takes a short prefill too. Each query head costs it its keys, and `ROW_COST` more. Up to
-# `MAX_KERNEL_COST` in all, it needs less time than the host does to call torch's kernels.
-ROW_COST, MAX_KERNEL_COST = 600, 2**24
 
 
 @dataclass(frozen=True)
@@ -79,20 +76,15 @@ class Attention(ExactBuffers):
             quantize_q=cache.format.fp8_query,
         )  # fmt: skip
         scales = q_scale, k_scale, v_scale
-        if step.max_query_len > MAX_NEW_TOKENS and not self._is_short(step):
+        has_kernel = self.head_dim in KERNEL_HEAD_DIMS
+        if step.max_query_len > MAX_NEW_TOKENS and not (has_kernel and runs_kernels(q.device)):
             y = prefill_attention(q, cache.k, cache.v, step, x.dtype, *scales)
         else:
-            attend = paged_attention if self.head_dim in KERNEL_HEAD_DIMS else reference.paged_attention
+            attend = paged_attention if has_kernel else reference.paged_attention
             y = attend(
                 q, cache.k, cache.v, step.page_table, step.seq_lens, step.query_offsets, *scales, x.dtype
             )
         return self.out(y.flatten(1)), total
-
-    def _is_short(self, step: Step) -> bool:
-        cost = self.heads * len(step.slots) * (step.page_table.shape[1] * PAGE_SIZE + ROW_COST)
-        return (
-            cost <= MAX_KERNEL_COST and self.head_dim in KERNEL_HEAD_DIMS and runs_kernels(step.slots.device)
-        )
 
 
 def new_caches(

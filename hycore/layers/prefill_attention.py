@@ -1,18 +1,14 @@
-"""Attention for prompts and chunks of them, through torch's kernels, in memory linear in the length."""
+"""Attention for prompts where hycore has no kernel: through torch's, in memory linear in the length."""
 
 import torch
 from torch import Tensor
 from torch.backends.cuda import SDPAParams, can_use_flash_attention
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 from hycore.layers.step import PAGE_SIZE, Step, last_tokens
 
 QUERY_BLOCK = 192  # queries in one call, where a mask has to be spelled out
 CPU_TOKENS = 2048  # below this blocks are faster: the CPU's causal kernel skips keys only 512 at a time
-# cuDNN has Hopper's own attention kernels, but planning a new length costs more than a prompt gains by them.
-CUDNN_TOKENS, CUDNN_MULTIPLE = 4096, 1024
-BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def prefill_attention(
@@ -27,7 +23,7 @@ def prefill_attention(
 ) -> Tensor:
     """`paged_attention` for many new tokens, in `dtype`. The step must have its spans.
 
-    On a GPU all requests share one launch of FlashAttention, unless they are long enough for one each.
+    Where FlashAttention runs, all requests share one launch.
     """
     counts, lengths = [span.stop - span.start for span in step.spans], [span.stop for span in step.spans]
     key_offsets = step.query_offsets if counts == lengths else pad(step.seq_lens.cumsum(0), (1, 0))
@@ -35,8 +31,7 @@ def prefill_attention(
     q = _dequantize(q, q_scale, dtype)
     k, v = _read(k_cache, slots, k_scale, dtype), _read(v_cache, slots, v_scale, dtype)
 
-    flash = _flash_takes(q, k, v)
-    if flash and len(q) < CUDNN_TOKENS * len(counts):
+    if _flash_takes(q, k, v):
         # The operator behind `varlen_attn`, whose keyword for grouped heads differs between torch's versions.
         offsets = step.query_offsets.int(), key_offsets.int()
         return torch.ops.aten._flash_attention_forward(
@@ -51,7 +46,7 @@ def prefill_attention(
             return_debug_mask=False,
         )[0]
     requests = zip(q.split(counts), k.split(lengths), v.split(lengths), strict=True)
-    results = [_causal(*_by_head(*request), flash)[0].transpose(0, 1) for request in requests]
+    results = [_causal(*_by_head(*request))[0].transpose(0, 1) for request in requests]
     return torch.cat(results) if len(results) > 1 else results[0]
 
 
@@ -88,17 +83,11 @@ def _flash_takes(q: Tensor, k: Tensor, v: Tensor) -> bool:
     return can_use_flash_attention(SDPAParams(*_by_head(q, k, v), None, 0.0, False, True))
 
 
-def _causal(q: Tensor, k: Tensor, v: Tensor, flash: bool) -> Tensor:
+def _causal(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """One request, whose queries stand at the last of the keys' positions."""
     new, total = q.shape[2], k.shape[2]
-    if new == total and (flash or (q.is_cpu and new >= CPU_TOKENS)):
-        preferred = [SDPBackend.CUDNN_ATTENTION] if flash and new >= CUDNN_TOKENS else []
-        if preferred and (spare := -new % CUDNN_MULTIPLE):
-            q, k, v = (pad(x.transpose(1, 2), (0, 0, 0, 0, 0, spare)).transpose(1, 2) for x in (q, k, v))
-        with sdpa_kernel(preferred + BACKENDS, set_priority=True):
-            return scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)[:, :, :new]
-    if flash:  # unlike the public function, the kernel aligns its causal mask with the last key
-        return torch.ops.aten._scaled_dot_product_flash_attention(q, k, v, 0.0, True)[0]
+    if q.is_cpu and new == total >= CPU_TOKENS:
+        return scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
     keys, results, stop = torch.arange(total, device=q.device), [], total - new
     for block in q.split(QUERY_BLOCK, 2):
         start, stop = stop, stop + block.shape[2]

@@ -38,7 +38,7 @@ class Step(NamedTuple):
     max_query_len: int
     """The most tokens that one request has in this step."""
     spans: Sequence[Span] = ()
-    """The same facts on the host. Only prefill needs them, so a decode step can be made on the GPU."""
+    """The same facts on the host. Only `prefill_attention` needs them, so a decode step can be made on the GPU."""
 
     @classmethod
     def from_spans(cls, spans: Sequence[Span], device: torch.device) -> "Step":
@@ -50,7 +50,7 @@ class Step(NamedTuple):
         width = max(map(len, used_pages))
         page_table = tensor([pages + [-1] * (width - len(pages)) for pages in used_pages])
         lengths = tensor([span.stop for span in spans])
-        offsets = tensor([0, *accumulate(counts)]).int()  # as FlashAttention takes them
+        offsets = tensor([0, *accumulate(counts)])
         positions, slots = last_tokens(page_table, lengths, offsets, sum(counts))
         return cls(positions, slots, page_table, lengths, offsets, max(counts), spans)
 

@@ -1,4 +1,4 @@
-"""Attention for decoding and for the verification of drafts."""
+"""Attention to a paged cache: for decoding, for the verification of drafts and for prompts."""
 
 from typing import Any
 
@@ -34,7 +34,7 @@ def paged_attention(
         seq_lens: [R]: each request's length, with its new tokens. The i-th of n sees keys 0 to
             `length - n + i`.
         query_offsets: [R + 1], never decreasing: request `r` has rows `query_offsets[r]` to
-            `query_offsets[r + 1]`. Any count works, and the kernel is built for 1 to 8.
+            `query_offsets[r + 1]`. Any count works.
         q_scale: FP32 [T, Hq], [1], [Hkv] or [Hq], for an FP8 query. None means 1.
         k_scale, v_scale: FP32 [1] or [Hkv], for an FP8 cache. None means 1.
         out_dtype: that of the result if both the query and the cache are FP8; by default BF16.

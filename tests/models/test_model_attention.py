@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 import hycore
 from hycore.layers import attention
-from hycore.layers.prefill_attention import CUDNN_TOKENS, QUERY_BLOCK, prefill_attention
+from hycore.layers.prefill_attention import QUERY_BLOCK, prefill_attention
 from hycore.layers.step import PAGE_SIZE, Span, Step
 
 # BF16 rounds the result, and before it the probabilities that multiply values of up to 4, by 2^-8.
@@ -23,25 +23,25 @@ def plain_attention(q, k, v):
     return torch.einsum("hqk,khd->qhd", scores.masked_fill(future, -torch.inf).softmax(-1), v)
 
 
-def decode_attention(q, k, v, step, dtype):
+def kernel_attention(q, k, v, step, dtype):
     return hycore.paged_attention(
         q, k, v, step.page_table, step.seq_lens, step.query_offsets, out_dtype=dtype
     )
 
 
-def decode_attention_of_other_gpus(*arguments):
+def kernel_attention_of_other_gpus(*arguments):
     module = sys.modules["hycore.reference.paged_attention"]
     with patch.object(module, "_one_by_one", module._all_at_once):
-        return decode_attention(*arguments)
+        return kernel_attention(*arguments)
 
 
 @pytest.mark.parametrize(("heads", "kv_heads"), [(2, 2), (10, 2), (8, 1)])
 @pytest.mark.parametrize(
     ("attend", "bounds"),
     [
-        (decode_attention, [(0, 1), (15, 16), (16, 17), (99, 100)]),
-        (decode_attention, [(0, 8), (7, 10), (40, 41), (60, 65)]),
-        (decode_attention_of_other_gpus, [(0, 8), (7, 10), (40, 41), (60, 65)]),
+        (kernel_attention, [(0, 1), (15, 16), (16, 17), (99, 100)]),
+        (kernel_attention, [(0, 8), (7, 10), (40, 41), (60, 65)]),
+        (kernel_attention_of_other_gpus, [(0, 8), (7, 10), (40, 41), (60, 65)]),
         (prefill_attention, [(0, 17), (7, 10), (40, 41), (5, QUERY_BLOCK + 20)]),
     ],
     ids=["decode", "drafts", "padded", "prefill"],
@@ -65,26 +65,28 @@ def test_attention_reads_only_live_tokens_of_shuffled_pages(heads, kv_heads, att
 
 
 @pytest.mark.parametrize("fp8_cache", [False, True])
-def test_both_kernels_give_a_short_prefill_the_same_logits(hopper, fp8_cache, monkeypatch):
-    model = hycore.from_config(small_config(head_dim=64, num_hidden_layers=1), hopper)
-    ids, logits = random_ids(70), []
-    for cost, calls in (attention.MAX_KERNEL_COST, 1), (0, 0):
-        monkeypatch.setattr(attention, "MAX_KERNEL_COST", cost)
+@pytest.mark.parametrize("tokens", [70, 1000])
+def test_torch_gives_a_prefill_the_logits_of_the_kernel(hopper, tokens, fp8_cache, monkeypatch):
+    config = small_config(head_dim=64, num_hidden_layers=1, max_position_embeddings=1024)
+    model, ids, logits = hycore.from_config(config, hopper), random_ids(tokens), []
+    for head_dims, calls in ([64], 1), ([], 0):
+        monkeypatch.setattr(attention, "KERNEL_HEAD_DIMS", head_dims)
         with patch.object(attention, "paged_attention", wraps=attention.paged_attention) as kernel:
             logits.append(model.logits(ids, fp8_cache=fp8_cache))
         assert kernel.call_count == calls
     assert ((logits[0] - logits[1]).norm(dim=1) / logits[1].norm(dim=1)).max() < 2**-5
 
 
-@pytest.mark.parametrize("start", [0, 2 * CUDNN_TOKENS])
-def test_a_long_prompt_takes_memory_in_proportion(start, hopper):
-    stop = start + 2 * CUDNN_TOKENS
+@pytest.mark.parametrize("start", [0, 8192])
+@pytest.mark.parametrize("attend", [kernel_attention, prefill_attention])
+def test_a_long_prompt_takes_memory_in_proportion(attend, start, hopper):
+    stop = start + 8192
     q = torch.randn(stop - start, 10, 128, device=hopper).bfloat16()
     k, v = torch.randn(2, stop // PAGE_SIZE, PAGE_SIZE, 2, 128, device=hopper).bfloat16()
     step = Step.from_spans([Span(range(len(k)), start, stop)], hopper)
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    y = prefill_attention(q, k, v, step, torch.bfloat16)
+    y = attend(q, k, v, step, torch.bfloat16)
     assert (
         torch.cuda.max_memory_allocated() - before < 10 * q.nbytes
     )  # the scores would be 32 times q, or more

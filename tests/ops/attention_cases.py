@@ -3,11 +3,19 @@
 from itertools import accumulate, pairwise
 
 import torch
-from op_checks import BF16, FP8, FP16, FP64, POISON, assert_rounded, spread
+from op_checks import BF16, FP8, FP16, FP32, FP64, POISON, assert_rounded, poisoned_allocations, spread
+
+import hycore
 
 FP32_SLACK = 2**-14  # of scores and long sums in FP32, as a share of the terms' magnitudes
 UNDERFLOW = 2**-20  # FP16 loses up to 2^-25 of a tiny weight: this covers a few such keys
 WIDE_CAPACITY = 65_536  # tokens in a row of the page table
+CACHES = "k_cache", "v_cache"
+LAYOUTS = {
+    "head-major": lambda k, v: [x.transpose(1, 2).contiguous().transpose(1, 2) for x in (k, v)],
+    "halves of the last axis": lambda k, v: torch.cat([k, v], -1).chunk(2, -1),
+    "halves of each page": lambda k, v: torch.stack([k, v], 1).unbind(1),
+}
 
 
 def attention_call(
@@ -53,11 +61,11 @@ def attention_call(
     return call | ({"out_dtype": dtype} if fp8_query and cache and dtype != BF16 else {})
 
 
-def shared_pages_call(device, tokens, **formats):
+def shared_pages_call(device, tokens, most_requests=50, heads=(4, 2), **formats):
     """Requests that share a clean cache, so any table is valid. The shapes depend only on `tokens`."""
     requests = min(tokens // 3 + 1, 50)
-    width = tokens // requests // 8 + 12
-    call = attention_call(device, [32 * 16], [tokens], heads=(4, 2), **formats)
+    requests, width = min(requests, most_requests), tokens // requests // 8 + 12
+    call = attention_call(device, [32 * 16], [tokens], heads, **formats)
     for name in "k_cache", "v_cache":
         call[name] = torch.randn(call[name].shape, device=device).to(call[name].dtype)
     offsets = torch.randint(tokens + 1, (requests + 1,)).sort().values
@@ -123,3 +131,16 @@ def verify_attention(call, y):
         slack += half_epsilon * (magnitude.minimum(4 * root_sum_square) + exact.abs()) + UNDERFLOW
     assert_rounded(y, exact, slack)
     assert not y[magnitude == 0].any()
+
+
+def checked(call):
+    """The kernel has a mode for wide page tables and one for narrow ones. The result is the call's own."""
+    for variant in [widened(call), call] if call["q"].is_cuda else [call]:
+        with poisoned_allocations():
+            y = hycore.paged_attention(**variant)
+        verify_attention(variant, y)
+    return y
+
+
+def fill(call, name, value):
+    call[name] = torch.full_like(call[name], value, dtype=FP32).to(call[name].dtype)

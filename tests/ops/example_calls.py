@@ -85,6 +85,9 @@ EXAMPLES = {
     "paged_attention-fp8": attention_example(
         partial(shared_pages_call, cache=FP8, kv_scales=[2], fp8_query=True, q_scales="token")
     ),
+    "paged_attention-prompts": attention_example(
+        partial(shared_pages_call, most_requests=4, heads=(16, 2), cache=FP8, kv_scales=[2])
+    ),
     "grouped_topk": Example(hycore.grouped_topk, masked_topk_call, verify_selection),
     "grouped_topk_dispatch": Example(
         hycore.grouped_topk_dispatch, partial(topk_call, experts=64, dtype=BF16), verify_route_dispatch

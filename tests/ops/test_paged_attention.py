@@ -2,7 +2,7 @@ import random
 
 import pytest
 import torch
-from attention_cases import attention_call, verify_attention, widened
+from attention_cases import CACHES, LAYOUTS, attention_call, checked, fill, widened
 from op_checks import (
     BF16,
     FP8,
@@ -13,7 +13,6 @@ from op_checks import (
     assert_same_bits,
     case,
     peak_bytes,
-    poisoned_allocations,
     refused,
 )
 
@@ -22,21 +21,7 @@ import hycore
 # A hung kernel never returns to Python, so only a watching thread can end the run.
 pytestmark = pytest.mark.timeout(300, method="thread")
 
-CACHES = "k_cache", "v_cache"
 both_caches = pytest.mark.parametrize("cache", [None, FP8], ids=["bf16", "fp8"])
-
-
-def checked(call):
-    """The kernel has a mode for wide page tables and one for narrow ones. The result is the call's own."""
-    for variant in [widened(call), call] if call["q"].is_cuda else [call]:
-        with poisoned_allocations():
-            y = hycore.paged_attention(**variant)
-        verify_attention(variant, y)
-    return y
-
-
-def fill(call, name, value):
-    call[name] = torch.full_like(call[name], value, dtype=FP32).to(call[name].dtype)
 
 
 @pytest.mark.parametrize(
@@ -228,13 +213,6 @@ def test_requests_share_pages(device):
     call = attention_call(device, [200, 3, 100])
     call["page_table"][1:] = call["page_table"][0]
     checked(call)
-
-
-LAYOUTS = {
-    "head-major": lambda k, v: [x.transpose(1, 2).contiguous().transpose(1, 2) for x in (k, v)],
-    "halves of the last axis": lambda k, v: torch.cat([k, v], -1).chunk(2, -1),
-    "halves of each page": lambda k, v: torch.stack([k, v], 1).unbind(1),
-}
 
 
 @pytest.mark.parametrize("cache", [None, torch.uint8], ids=["bf16", "fp8"])

@@ -8,7 +8,7 @@ from attention_cases import attention_call, verify_attention
 from op_checks import FP8, FP16, FP32, POISON
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from hycore.layers.prefill_attention import CPU_TOKENS, CUDNN_TOKENS, prefill_attention
+from hycore.layers.prefill_attention import CPU_TOKENS, prefill_attention
 from hycore.layers.step import PAGE_SIZE, Span, Step, pages_for
 
 
@@ -52,14 +52,14 @@ def test_a_range_of_pages(device, formats, pages, count):
 
 @pytest.mark.parametrize("extra", [0, 37])
 def test_a_long_request_is_read_in_place(device, extra):
-    length = (CUDNN_TOKENS if device.type == "cuda" else CPU_TOKENS) + extra
+    length = CPU_TOKENS + extra
     call, attend = prefill(device, [length], [length], range(1, 1 + pages_for(length)), heads=(2, 1))
     verify_attention(call, attend())
 
 
 @pytest.mark.parametrize("extra", [0, 37])
-def test_long_requests_get_a_launch_each(device, extra):
-    length = (2 * CUDNN_TOKENS if device.type == "cuda" else CPU_TOKENS) + extra
+def test_a_long_request_follows_a_short_one(device, extra):
+    length = CPU_TOKENS + extra
     call, attend = prefill(device, [700, length], [50, length], heads=(2, 1))
     verify_attention(call, attend())
 
