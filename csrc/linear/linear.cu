@@ -18,10 +18,24 @@ constexpr int kMost16BitTokens = 32;       // in FP8, with a scale for each chan
 constexpr int kMostScaleBlocks = 128;      // their scales leave room for two stages
 constexpr int kSplitFromBytes = 48 << 10;  // of tokens: reading them takes as long as a cluster's sum
 
+// A slice of the depth fills the 128 bytes of a tile's row, or else as many as divide the depth. TMA pads it
+// with zeros.
+int slice_bytes(const LinearParams& p) {
+  int bytes = kSwizzleBytes;
+  while (bytes > 0 && p.rows.columns * size_of(p.weight.type) % bytes) bytes -= 16;
+  return bytes;
+}
+
+// TMA is slow on padded slices. They beat only the start-up time that cuBLAS has in FP8.
+bool slices_suit(const LinearParams& p) {
+  const bool small = p.weight.type == Type::kFP8 && int64_t{p.rows.rows} * p.channels <= 1 << 17;
+  return slice_bytes(p) >= (small ? 96 : kSwizzleBytes);
+}
+
 // A launch, without its tensors.
 struct Layout {
   Layout(const LinearParams& given, const Gpu& gpu)
-      : p{given}, steps(p.rows.columns * size_of(p.weight.type) / kSwizzleBytes) {
+      : p{given}, steps(p.rows.columns * size_of(p.weight.type) / slice_bytes(given)) {
     const int tokens = p.rows.rows, tiles = ceil_div(p.channels, kMmaRows),
               team = kThreads / ceil_pow2(tokens);
     int splits = tokens * steps * kSwizzleBytes < kSplitFromBytes ? 1 : std::min(kMaxTerms, steps);
@@ -32,8 +46,9 @@ struct Layout {
       p.slices = splits > 1 ? 1 : std::min({kMmaRows / p.block_rows, widest / tokens, kMaxTerms, steps});
       return p.rounds = ceil_div(steps, p.slices * splits);
     };
-    if (p.prepares_tokens() && !p.block_scaled && splits == 1 && tiles <= gpu.sms && team >= 32 &&
-        p.rows.columns <= kMaxChunks * 8 * team && slice(kNarrowest) <= kMaxKeptRounds) {
+    if (p.prepares_tokens() && !p.block_scaled && slice_bytes(p) == kSwizzleBytes && splits == 1 &&
+        tiles <= gpu.sms && team >= 32 && p.rows.columns <= kMaxChunks * 8 * team &&
+        slice(kNarrowest) <= kMaxKeptRounds) {
       p.team = team;
     } else {
       slice(p.block_scaled ? kWidestBlockScaled : kWidest);
@@ -57,7 +72,7 @@ struct Layout {
 
   // Boxes of `box_rows` rows by a stage's slices of the depth.
   CUtensorMap sliced_map(const Matrix& matrix, int rows, int box_rows) const {
-    const int step = kSwizzleBytes / size_of(matrix.type);
+    const int step = slice_bytes(p) / size_of(matrix.type);
     const Axis unused{1, 0, 1};
     return tile_map(matrix.data, matrix.type, step,
                     {{rows, matrix.stride, box_rows}, {steps, step, p.slices}, unused, unused});
@@ -76,8 +91,7 @@ bool linear_takes(const LinearParams& p) {
   const int most = p.block_scaled                ? kWidestBlockScaled
                    : p.weight.type == Type::kFP8 ? kWidest
                                                  : kMost16BitTokens;
-  return p.rows.rows <= most && p.rows.columns * size_of(p.weight.type) % kSwizzleBytes == 0 &&
-         p.channels <= kMaxGridHeight / 2 * kMmaRows;
+  return p.rows.rows <= most && slices_suit(p) && p.channels <= kMaxGridHeight / 2 * kMmaRows;
 }
 
 size_t linear_scratch_bytes(const LinearParams& params, const Gpu& gpu) {

@@ -136,11 +136,18 @@ def test_long_rows_and_several_units(device, settings, tokens, depth, channels):
         case(depth=100, stage="rms_norm"),
         case(depth=100, stage="swiglu", out_dtype=FP32),
         case(depth=16, scales="tensor"),
-        case(depth=192, scales="channel", stage="rms_norm"),
+        case(depth=176, scales="channel", stage="rms_norm"),
     ],
 )
 def test_depths_that_are_left_to_the_library(device, settings, tokens):
     check_linear(linear_call(device, tokens, **settings))
+
+
+@pytest.mark.parametrize("stage", [None, "rms_norm"])
+@pytest.mark.parametrize("depth", [96, pytest.param(224, marks=pytest.mark.sanitize), 2880, 10_944])
+def test_fp8_depths_of_padded_slices(device, depth, stage):
+    call = linear_call(device, 128, depth=depth, channels=272, scales="channel", stage=stage)
+    check_counts(call, [1, 3, 20, 128])
 
 
 @pytest.mark.parametrize("tokens", [1, 8, 32, 40, 128, LIBRARY])
