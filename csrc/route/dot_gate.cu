@@ -1,5 +1,7 @@
-// The gate product of a token or two as plain dot products, with the norm in front. Each block prepares all
-// the tokens, and takes two experts.
+// A small gate product as plain dot products, with the norm in front. Each block prepares as many tokens as
+// it can hold, and takes two experts.
+#include <algorithm>
+
 #include "common/launch.cuh"
 #include "route/route.h"
 #include "rows/row.cuh"
@@ -29,16 +31,17 @@ __global__ void __launch_bounds__(kThreads, 3 - kChunks)
   __shared__ float warp_sums[kWarps][kExperts];
   const Team team(team_size);
   const int first = blockIdx.x * kExperts, lane = lane_index(), odd = lane % 2;
+  const int token = blockIdx.y * (kThreads / team_size) + team.index;
   if (s.bias && threadIdx.x == 0) prefetch_l2(s.bias + first);
   await_unless(p.settled);
-  Row<X, kChunks> row(p, team, team.index, team.index < p.rows, blockIdx.x == 0);
+  Row<X, kChunks> row(p, team, token, token < p.rows, blockIdx.x == 0);
   float weights[kChunks][kExperts][8] = {};
 #pragma unroll
   for (int i = 0; i < kChunks * kExperts; ++i) {
     const int column = row.column(i / kExperts), expert = min(first + i % kExperts, s.experts - 1);
     if (column < p.columns) load_eight<X>(weight, expert, column, weights[i / kExperts][i % kExperts]);
   }
-  float* logit = logits + team.index * logits_pitch(s) + first + odd;
+  float* logit = logits + token * logits_pitch(s) + first + odd;
   hoist(logit);
 #pragma unroll 1
   for (int at = (warp_index() * gridDim.x + blockIdx.x) * kPieceBytes; at < upcoming.bytes;
@@ -66,24 +69,36 @@ __global__ void __launch_bounds__(kThreads, 3 - kChunks)
   if (team.member >= 32) return;
   const float total =
       across_pairs(lane / 2 * 32 < team_size ? warp_sums[threadIdx.x / 32 + lane / 2][odd] : 0.f);
-  if (lane < kExperts && team.index < p.rows && first + odd < s.experts) *logit = total;
+  if (lane < kExperts && token < p.rows && first + odd < s.experts) *logit = total;
 }
 
-int team_for(const Selection& s) { return kThreads / ceil_pow2(s.tokens); }
+int team_for(const Gate& gate, const Selection& s) {
+  return std::max({kThreads / ceil_pow2(s.tokens), ceil_pow2(ceil_div(gate.hidden, 8 * kMaxChunks)), 32});
+}
+
+dim3 blocks_for(const Gate& gate, const Selection& s) {
+  return dim3(ceil_div(s.experts, kExperts), ceil_div(s.tokens, kThreads / team_for(gate, s)));
+}
 
 }  // namespace
 
 bool dot_gate_takes(const Gate& gate, const Selection& s) {
-  return s.tokens <= kMaxTokens && gate.hidden <= 8 * kMaxChunks * team_for(s);
+  return s.tokens <= kMaxTokens && s.tokens * team_for(gate, s) <= kThreads;
+}
+
+bool dot_gate_is_one_wave(const Gate& gate, const Selection& s, const Gpu& gpu) {
+  if (team_for(gate, s) > kThreads) return false;
+  const dim3 blocks = blocks_for(gate, s);
+  return int64_t{blocks.x} * blocks.y <= gpu.sms;
 }
 
 void dot_gate(const RowParams& rows, const Gate& gate, const Selection& s, float* logits, Upcoming upcoming,
               const Gpu& gpu) {
-  const int team = team_for(s);
+  const int team = team_for(gate, s);
   with_half_type(rows.in.type, [&]<class X>(X) {
     with_first_fit<1, kMaxChunks>(ceil_div(gate.hidden, 8 * team), [&](auto chunks) {
-      launch<dot_gate_kernel<X, chunks()>>({ceil_div(s.experts, kExperts), kThreads}, gpu, rows, gate.weight,
-                                           s, logits, upcoming, team);
+      launch<dot_gate_kernel<X, chunks()>>({blocks_for(gate, s), kThreads}, gpu, rows, gate.weight, s, logits,
+                                           upcoming, team);
     });
   });
 }

@@ -227,6 +227,11 @@ Tiling choose_tiling(const Gate& gate, const Selection& s, const Gpu& gpu) {
   return {tokens, ceil_div(expert_tiles, passes), splits(ceil_div(s.tokens, tokens) * passes), passes == 1};
 }
 
+// Splitting an FP32 gate for the tensor cores takes longer than a launch.
+bool prefers_dots(const Gate& gate, const Selection& s, const Gpu& gpu) {
+  return gate.weight.type == Type::kFP32 && dot_gate_is_one_wave(gate, s, gpu);
+}
+
 template <class X, class W>
 void launch_gate(int tokens, const Grid& grid, const GateParams& p, const Gpu& gpu) {
   if constexpr (std::is_same_v<X, W>) {
@@ -238,10 +243,16 @@ void launch_gate(int tokens, const Grid& grid, const GateParams& p, const Gpu& g
 }  // namespace
 
 size_t route_scratch_bytes(const Gate& gate, const Selection& s, const Gpu& gpu) {
-  return choose_tiling(gate, s, gpu).selects ? 0 : s.tokens * logits_pitch(s) * sizeof(float);
+  return choose_tiling(gate, s, gpu).selects && !prefers_dots(gate, s, gpu)
+             ? 0
+             : s.tokens * logits_pitch(s) * sizeof(float);
 }
 
 void route(const Gate& gate, float* logits, const Selection& s, const DispatchParams* plan, const Gpu& gpu) {
+  if (prefers_dots(gate, s, gpu)) {
+    dot_gate({.in = gate.x, .rows = s.tokens, .columns = gate.hidden}, gate, s, logits, {}, gpu);
+    return grouped_topk({logits, logits_pitch(s), Type::kFP32}, s, plan, gpu);
+  }
   const Tiling tiling = choose_tiling(gate, s, gpu);
   const int experts = tiling.warpgroups * kMmaRows, steps = ceil_div(gate.hidden, kDepth);
   const int stage_bytes =

@@ -51,7 +51,8 @@ struct Upcoming {
 };
 
 // For a few tokens: the logits [tokens, logits_pitch] of `rows`, which are prepared in the same launch.
-bool dot_gate_takes(const Gate& gate, const Selection& selection);
+bool dot_gate_takes(const Gate& gate, const Selection& selection);  // with all the tokens in each block
+bool dot_gate_is_one_wave(const Gate& gate, const Selection& selection, const Gpu& gpu);
 void dot_gate(const RowParams& rows, const Gate& gate, const Selection& selection, float* logits,
               Upcoming upcoming, const Gpu& gpu);
 

@@ -92,6 +92,7 @@ def test_full_size_gates(hopper, tokens, settings):
     [
         case(1, dtype=BF16, gate=FP32, sanitize=True),
         case(16, dtype=BF16, gate=BF16, sanitize=True),
+        case(19, dtype=BF16, gate=FP32, sanitize=True),
         case(17, dtype=FP16, gate=FP16),
         case(65, dtype=FP16, gate=BF16, sanitize=True),
         case(129, dtype=FP16, gate=FP32, sanitize=True),
@@ -123,6 +124,13 @@ def test_random_gates(device, seed):
     check_routing(
         route_call(device, tokens, hidden=8 * pick(range(1, 80)), dtype=dtype, gate=gate, **settings)
     )
+
+
+@pytest.mark.parametrize("hidden", [pytest.param(520, marks=pytest.mark.sanitize), 2880, 8192, 8200])
+@pytest.mark.parametrize("tokens", [1, 3, 21, 33, 34])
+def test_a_small_fp32_gate(device, tokens, hidden):
+    """It takes plain dot products, as long as their blocks are one wave."""
+    check_routing(route_call(device, tokens, experts=7, top_k=2, hidden=hidden))
 
 
 @pytest.mark.parametrize("settings", [case(dtype=FP32), case(dtype=FP64, gate=FP64), case(hidden=100)])
