@@ -11,6 +11,7 @@ namespace hycore {
 namespace {
 
 constexpr int kFewestThreads = 128;
+constexpr int64_t kLikelyInL2 = 8 << 20;  // values, of each input
 
 template <class X, int kChunks>
 __global__ void __launch_bounds__(Team::kMaxThreads, kChunks <= 4 ? 2 : 1)
@@ -20,6 +21,15 @@ __global__ void __launch_bounds__(Team::kMaxThreads, kChunks <= 4 ? 2 : 1)
   const int index = blockIdx.x * teams + team.index;
   if (how.releases_early) release_successor();
   await_unless(how.overlaps || p.settled);
+  // Memory serves whole rows faster than the pieces that the loads ask for.
+  if (kChunks > 2 && p.gain && int64_t{p.rows} * p.columns > kLikelyInL2 && team.member == 0 &&
+      index < p.rows) {
+    auto prefetch = [&](const Matrix& rows) {
+      if (rows.data)
+        prefetch_l2(static_cast<const X*>(rows.data) + index * rows.stride, p.columns * sizeof(X));
+    };
+    prefetch(p.in), prefetch(p.residual);
+  }
   Row<X, kChunks> row(p, team, index, index < (how.live_rows ? *how.live_rows : p.rows), true,
                       blockIdx.y * kChunks * 8 * team_size);
   // Where the kernel overlaps, a spare block waits, so that its end still implies its predecessor's.

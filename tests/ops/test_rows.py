@@ -57,6 +57,12 @@ def test_forms(device, stage, settings, tokens, columns):
     check(stage, rows_call(device, tokens, stage=stage, columns=columns, **settings))
 
 
+@pytest.mark.parametrize("residual", [False, True])
+@pytest.mark.parametrize(("tokens", "columns"), [(2100, 4104), (9001, 1000)])
+def test_rows_that_are_prefetched(hopper, tokens, columns, residual):
+    check("rms_norm", rows_call(hopper, tokens, stage="rms_norm", columns=columns, residual=residual))
+
+
 @pytest.mark.parametrize(("stage", "settings"), [case("rms_norm", fp8="token"), case("swiglu", fp8="block")])
 @pytest.mark.parametrize("tokens", [3, 264, 265])
 def test_both_sides_of_every_team_size(hopper, stage, settings, tokens):
