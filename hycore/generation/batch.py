@@ -1,5 +1,6 @@
 """Requests that share a paged cache and advance together. Their state is in a `Workspace`."""
 
+from array import array
 from collections import deque
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -167,10 +168,10 @@ class Batch:
 
     def _prompt_tokens(self, chunk: Chunk, shift: int) -> Tensor:
         """A chunk's tokens, or those that follow them. After a prompt's end there is none yet: 0."""
-        tokens = []
+        tokens = array("q")  # which becomes a tensor much faster than a list
         for row, (start, stop) in chunk.items():
-            tokens += [*self.requests[row].prompt[start + shift : stop + shift], 0][: stop - start]
-        return self._tensor(tokens)
+            tokens.fromlist([*self.requests[row].prompt[start + shift : stop + shift], 0][: stop - start])
+        return torch.frombuffer(tokens, dtype=torch.int64).to(self.model.device)
 
     def _cursor(self, positions: list[int]) -> Tensor:
         """A request's pages are consecutive, and so are its slots."""

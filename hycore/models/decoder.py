@@ -168,7 +168,7 @@ class Model(nn.Module):
         """One sequence as a list. It is checked on the host, since a bad index would disable the GPU."""
         try:
             values = token_ids.tolist() if isinstance(token_ids, Tensor) else token_ids
-            ids = [operator.index(token) for token in values]
+            ids = list(map(operator.index, values))
         except TypeError as error:
             raise ValueError(f"{name} must be one flat sequence of integers: {error}") from None
         vocab_size, context = self.config.vocab_size, self.config.max_positions
