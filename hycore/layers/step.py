@@ -38,7 +38,7 @@ class Step(NamedTuple):
     max_query_len: int
     """The most tokens that one request has in this step."""
     spans: Sequence[Span] = ()
-    """The same facts on the host. Only `prefill_attention` needs them, so a decode step can be made on the GPU."""
+    """The same facts on the host. Only `prefill_attention` needs them, so decoding can stay on the GPU."""
 
     @classmethod
     def from_spans(cls, spans: Sequence[Span], device: torch.device) -> "Step":
