@@ -61,6 +61,20 @@ def attention_call(
     return call | ({"out_dtype": dtype} if fp8_query and cache and dtype != BF16 else {})
 
 
+def random_formats(rng, kv_heads, cache, fp8_query):
+    return {
+        "head_dim": rng.choice([64, 128]),
+        "page_size": rng.choice([1, 7, 16, 48, 64]),
+        "dtype": rng.choice([BF16, FP16]),
+        "cache": cache,
+        "fp8_query": fp8_query,
+        "q_scales": "token" if fp8_query else None,
+        "kv_scales": [kv_heads] if cache else None,
+        "index": rng.choice([torch.int32, torch.int64]),
+        "padding": (rng.randint(0, 2), rng.randint(0, 2)),
+    }
+
+
 def shared_pages_call(device, tokens, most_requests=50, heads=(4, 2), **formats):
     """Requests that share a clean cache, so any table is valid. The shapes depend only on `tokens`."""
     requests = min(tokens // 3 + 1, 50)

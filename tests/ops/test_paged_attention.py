@@ -2,7 +2,7 @@ import random
 
 import pytest
 import torch
-from attention_cases import CACHES, LAYOUTS, attention_call, checked, fill, widened
+from attention_cases import CACHES, LAYOUTS, attention_call, checked, fill, random_formats, widened
 from op_checks import (
     BF16,
     FP8,
@@ -273,15 +273,7 @@ def test_random_calls(device, draw):
         lengths=[rng.randint(0, longest) for _ in range(requests)],
         counts=[rng.randint(0, 9) for _ in range(requests)],
         heads=(kv_heads * rng.randint(1, 9), kv_heads),
-        head_dim=rng.choice([64, 128]),
-        page_size=rng.choice([1, 7, 16, 48, 64]),
-        dtype=rng.choice([BF16, FP16]),
-        cache=cache,
-        fp8_query=fp8_query,
-        q_scales="token" if fp8_query else None,
-        kv_scales=[kv_heads] if cache else None,
-        index=rng.choice([torch.int32, torch.int64]),
-        padding=(rng.randint(0, 2), rng.randint(0, 2)),
+        **random_formats(rng, kv_heads, cache, fp8_query),
     )
     checked(call)
 

@@ -4,8 +4,8 @@ import random
 
 import pytest
 import torch
-from attention_cases import CACHES, LAYOUTS, attention_call, checked, fill, widened
-from op_checks import BF16, FP8, FP16, assert_rounded, assert_same_bits, case, peak_bytes
+from attention_cases import CACHES, LAYOUTS, attention_call, checked, fill, random_formats, widened
+from op_checks import FP8, FP16, assert_rounded, assert_same_bits, case, peak_bytes
 
 import hycore
 
@@ -137,14 +137,6 @@ def test_random_calls(device, draw):
         lengths=[max(count + rng.choice([0, rng.randint(-9, 400)]), 0) for count in counts],
         counts=counts,
         heads=(kv_heads * group, kv_heads),
-        head_dim=rng.choice([64, 128]),
-        page_size=rng.choice([1, 7, 16, 48, 64]),
-        dtype=rng.choice([BF16, FP16]),
-        cache=cache,
-        fp8_query=fp8_query,
-        q_scales="token" if fp8_query else None,
-        kv_scales=[kv_heads] if cache else None,
-        index=rng.choice([torch.int32, torch.int64]),
-        padding=(rng.randint(0, 2), rng.randint(0, 2)),
+        **random_formats(rng, kv_heads, cache, fp8_query),
     )
     checked(call)
