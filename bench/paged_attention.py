@@ -67,11 +67,11 @@ class PagedAttention(Case):
         return shape.heads_label
 
     def hycore(self) -> Variants:
-        def call(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            scales = self.scale, self.scale, self.scale
-            return hycore.paged_attention(q, k, v, self.page_table, self.seq_lens, self.offsets, *scales)
+        return {"fused": self.calls(self._attend)}
 
-        return {"fused": self.calls(call)}
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, fast_scores: bool = False) -> Tensor:
+        requests, scales = (self.page_table, self.seq_lens, self.offsets), (self.scale, self.scale, self.scale)
+        return hycore.paged_attention(q, k, v, *requests, *scales, fast_scores=fast_scores)
 
     def compiled(self) -> Variants:
         """Nothing: the reference copies the longest request's length for every request, in FP32."""
@@ -129,6 +129,10 @@ class PromptAttention(PagedAttention):
 
     def _requests(self) -> tuple[list[int], int]:
         return [self.tokens], self.tokens
+
+    def hycore(self) -> Variants:
+        fast = {"fast_scores": self.calls(self._attend, fast_scores=True)} if self.setting.fp8 else {}
+        return super().hycore() | fast
 
 
 def _uneven(tokens: int, requests: int) -> list[int]:

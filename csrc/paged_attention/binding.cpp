@@ -29,7 +29,7 @@ CUtensorMap run_map(const Argument& cache, int heads) {
 std::tuple<Tensor> binding(Call& call, const Tensor& q_, const Tensor& k_, const Tensor& v_,
                            const Tensor& table_, const Tensor& seq_lens_, const Tensor& offsets_,
                            const MaybeTensor& q_scale, const MaybeTensor& k_scale, const MaybeTensor& v_scale,
-                           const std::optional<Dtype>& out_dtype) {
+                           const std::optional<Dtype>& out_dtype, bool fast_scores) {
   auto q = call("q", q_).shaped({kAny, kAny, kAny});
   auto k = call("k_cache", k_).shaped({kAny, kAny, kAny, kAny});
   // The 16-bit type of the call is that of the query, or else of the cache, or else the one asked for.
@@ -83,6 +83,7 @@ std::tuple<Tensor> binding(Call& call, const Tensor& q_, const Tensor& k_, const
       .max_length = int(max_length),
       .seq_lens = seq_lens.indices(),
       .query_offsets = offsets.indices(),
+      .fp8_scores = fast_scores && fp8_q && fp8_cache,
   };
   if (!call.launches()) return {};
   require(head_dim == 64 || head_dim == 128, "k_cache must have a head size of 64 or 128, got ", head_dim);
@@ -94,7 +95,7 @@ std::tuple<Tensor> binding(Call& call, const Tensor& q_, const Tensor& k_, const
   if (tokens == 0) return out;
   p.out = {out.data_ptr(), heads * head_dim, dtype == Dtype::Half ? Type::kFP16 : Type::kBF16};
   if (attention::suits_tiles(p, call.gpu())) {
-    attention::attend_in_tiles(p, call.scratch(attention::tiles_scratch_bytes(p)), call.gpu());
+    attention::attend_in_tiles(p, call.scratch(attention::tiles_scratch_bytes(p, call.gpu())), call.gpu());
     return out;
   }
   p.settled = call.settled(table, seq_lens, offsets, call("k_scale", k_scale), call("v_scale", v_scale));
@@ -115,7 +116,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(hycore, library) {
   Operator<binding>::define(
       library, "paged_attention",
       "(Tensor q, Tensor k_cache, Tensor v_cache, Tensor page_table, Tensor seq_lens, Tensor query_offsets, "
-      "Tensor? q_scale, Tensor? k_scale, Tensor? v_scale, ScalarType? out_dtype)",
+      "Tensor? q_scale, Tensor? k_scale, Tensor? v_scale, ScalarType? out_dtype, bool fast_scores)",
       "Tensor");
 }
 

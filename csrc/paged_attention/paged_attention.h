@@ -39,7 +39,8 @@ struct AttentionParams {
   int64_t table_stride;
   int max_length;  // what a row of the table can hold
   Indices seq_lens, query_offsets;
-  bool settled;  // all but the queries, their scales and the cache
+  bool fp8_scores;  // prompts multiply their FP8 queries and keys as they are
+  bool settled;     // all but the queries, their scales and the cache
 
   int mean_rows() const { return requests ? ceil_div(tokens, requests) * group.value : 0; }
 };
@@ -48,7 +49,7 @@ namespace attention {
 
 // For prompts.
 bool suits_tiles(const AttentionParams& params, const Gpu& gpu);
-size_t tiles_scratch_bytes(const AttentionParams& params);
+size_t tiles_scratch_bytes(const AttentionParams& params, const Gpu& gpu);
 void attend_in_tiles(const AttentionParams& params, void* scratch, const Gpu& gpu);
 
 // One launch, for a table so narrow that no request can take long.

@@ -14,7 +14,7 @@ HYCORE_HOST_DEVICE inline int tile_places(const AttentionParams& p) {
   return ceil_div(p.tokens * p.group.value, kTileRows) + p.requests - 1;
 }
 
-template <class Cache, int kDim>
+template <class Key, class Cache, int kDim>
 class TileProducer {
  public:
   __device__ TileProducer(const AttentionParams& p, TileRing<kDim> ring) : p_(p), ring_(ring) {}
@@ -73,8 +73,8 @@ class TileProducer {
       const int key = step * kTileKeys + own_row();
       const int64_t offset = key_offset(p_, page_of(p_, entry), key, end_key, tile.kv_head);
       entry = pages.look_up(p_, key + kTileKeys);
-#pragma unroll 1
-      for (int i = 0; i < 2; ++i) post_cached(i ? p_.v : p_.k, offset);
+      std::is_same_v<Key, fp8> ? copy_bytes(acquire(), p_.k, offset) : post_cached(p_.k, offset);
+      post_cached(p_.v, offset);
     }
   }
 
@@ -95,12 +95,16 @@ class TileProducer {
                 k_scale = scale_of(p_.k_scale, tile.kv_head), v_scale = scale_of(p_.v_scale, tile.kv_head);
     const int64_t offset = present ? (token * p_.q.stride + head * p_.q_head) * size_of(p_.q.type) : -1;
     const int slot = acquire();
-    p_.q.type == Type::kFP8 ? copy_rows<kDim / 16, kDim, 16>(slot, p_.q.data, offset)
+    p_.q.type == Type::kFP8 ? copy_bytes(slot, p_.q.data, offset)
                             : copy_rows<8, 2 * kDim, 16>(slot, p_.q.data, offset);
     TileFacts& facts = ring_.next_facts();
     facts.rows[row] = {q_scale * k_scale * score_scale(kDim), tile.keys_seen(p_, row),
                        present ? token * p_.kv_heads * p_.group.value + head : -1};
     if (row == 0) facts.steps = steps, facts.v_scale = v_scale;
+  }
+
+  __device__ void copy_bytes(int slot, const void* source, int64_t offset) const {
+    copy_rows<kDim / 16, kDim, 16>(slot, source, offset);
   }
 
   // FP8 lands with gaps, to be widened into.

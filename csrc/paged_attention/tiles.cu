@@ -14,10 +14,12 @@ namespace {
 
 constexpr int kThreads = (kTileGroups + 1) * kWarpgroup, kWidenThreads = 256;
 constexpr int kProducerRegisters = 56, kConsumerRegisters = 224;
-constexpr int kReadersToWiden = 4;  // tiles
+constexpr int kReadersToWiden = 4;      // tiles
+constexpr int kWideningsPerLaunch = 8;  // a block widens so many slots in the time that a launch costs
 constexpr double kMaxWidenedBytes = 256 << 20;
 
-template <class Cache, int kDim>
+// Keys are multiplied as `Key`. If that is FP8 and the cache is not, they fill the first half of each row.
+template <class Key, class Cache, int kDim>
 __global__ void __launch_bounds__(kThreads, 1)
     tile_kernel(const __grid_constant__ AttentionParams p, const Divisor kv_heads) {
   extern __shared__ __align__(kTileAlignment) char bytes[];
@@ -29,10 +31,10 @@ __global__ void __launch_bounds__(kThreads, 1)
   if (warp_index() < 4 * kTileGroups) {
     grow_registers<kConsumerRegisters>();
     clear_padding(p, blockIdx.x, gridDim.x, kTileGroups * kWarpgroup);
-    TileConsumer<MathFor<Cache>, kDim>(p, ring).run();
+    TileConsumer<Key, MathFor<Cache>, kDim>(p, ring).run();
   } else {
     shrink_registers<kProducerRegisters>();
-    TileProducer<Cache, kDim>(p, ring).run(kv_heads);
+    TileProducer<Key, Cache, kDim>(p, ring).run(kv_heads);
   }
 }
 
@@ -53,18 +55,25 @@ __global__ void __launch_bounds__(kWidenThreads)
                       : reinterpret_cast<const uint2*>(static_cast<const char*>(cache) + offset)[at % chunks];
   };
   const uint2 k = load(p.k), v = load(p.v);
-  keys[at] = widen_eight(k.x, k.y), values[at] = widen_eight(v.x, v.y);
+  if (p.fp8_scores) {
+    reinterpret_cast<uint2*>(keys + head * chunks)[at % chunks] = k;
+  } else {
+    keys[at] = widen_eight(k.x, k.y);
+  }
+  values[at] = widen_eight(v.x, v.y);
 }
 
 // Of each of the two copies, or 0 if none is made.
-int64_t widened_bytes(const AttentionParams& p) {
+int64_t widened_bytes(const AttentionParams& p, const Gpu& gpu) {
   const double bytes = 2. * p.requests * p.max_length * p.kv_heads * p.head_dim;
-  const bool pays = p.cache_type == Type::kFP8 && p.mean_rows() > kReadersToWiden * kTileRows;
+  const double most_steps = 1. * ceil_div(tile_places(p) * p.kv_heads, gpu.sms) * p.max_length / kTileKeys;
+  const bool pays = p.cache_type == Type::kFP8 && p.mean_rows() > kReadersToWiden * kTileRows &&
+                    most_steps * (p.fp8_scores ? 1 : 2) > kWideningsPerLaunch;
   return pays && 2 * bytes <= kMaxWidenedBytes ? bytes : 0;
 }
 
 AttentionParams widened(AttentionParams p, char* scratch, const Gpu& gpu) {
-  const int64_t bytes = widened_bytes(p);
+  const int64_t bytes = widened_bytes(p, gpu);
   uint4 *keys = reinterpret_cast<uint4*>(scratch), *values = reinterpret_cast<uint4*>(scratch + bytes);
   int* table = reinterpret_cast<int*>(scratch + 2 * bytes);
   launch<widen_kernel>({unsigned(ceil_div(bytes / 16, kWidenThreads)), kWidenThreads}, gpu, p, keys, values,
@@ -84,16 +93,20 @@ bool suits_tiles(const AttentionParams& p, const Gpu& gpu) {
          ceil_div(p.mean_rows(), kMaxSegmentRows) * p.requests * p.kv_heads >= gpu.sms;
 }
 
-size_t tiles_scratch_bytes(const AttentionParams& p) {
-  return widened_bytes(p) ? 2 * widened_bytes(p) + p.requests * sizeof(int) : 0;
+size_t tiles_scratch_bytes(const AttentionParams& p, const Gpu& gpu) {
+  const int64_t bytes = widened_bytes(p, gpu);
+  return bytes ? 2 * bytes + p.requests * sizeof(int) : 0;
 }
 
 void attend_in_tiles(const AttentionParams& params, void* scratch, const Gpu& gpu) {
   const AttentionParams p =
-      widened_bytes(params) ? widened(params, static_cast<char*>(scratch), gpu) : params;
+      widened_bytes(params, gpu) ? widened(params, static_cast<char*>(scratch), gpu) : params;
   with_cache(p, [&]<class Cache, int kDim>() {
     const Grid grid{std::min(tile_places(p) * p.kv_heads, gpu.sms), kThreads, sizeof(TileMemory<kDim>)};
-    launch<tile_kernel<Cache, kDim>>(grid, gpu, p, Divisor(p.kv_heads));
+    if constexpr (!std::is_same_v<Cache, bf16>) {
+      if (p.fp8_scores) return launch<tile_kernel<fp8, Cache, kDim>>(grid, gpu, p, Divisor(p.kv_heads));
+    }
+    launch<tile_kernel<MathFor<Cache>, Cache, kDim>>(grid, gpu, p, Divisor(p.kv_heads));
   });
 }
 

@@ -81,9 +81,8 @@ class Attention(ExactBuffers):
             y = prefill_attention(q, cache.k, cache.v, step, x.dtype, *scales)
         else:
             attend = paged_attention if has_kernel else reference.paged_attention
-            y = attend(
-                q, cache.k, cache.v, step.page_table, step.seq_lens, step.query_offsets, *scales, x.dtype
-            )
+            requests = step.page_table, step.seq_lens, step.query_offsets
+            y = attend(q, cache.k, cache.v, *requests, *scales, x.dtype, fast_scores=True)
         return self.out(y.flatten(1)), total
 
 

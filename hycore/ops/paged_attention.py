@@ -23,6 +23,7 @@ def paged_attention(
     k_scale: Tensor | None = None,
     v_scale: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
+    fast_scores: bool = False,
 ) -> Tensor:
     """Causal attention, scaled by 1 / sqrt(D), from R requests' new tokens to a cache that includes them.
 
@@ -38,16 +39,19 @@ def paged_attention(
         q_scale: FP32 [T, Hq], [1], [Hkv] or [Hq], for an FP8 query. None means 1.
         k_scale, v_scale: FP32 [1] or [Hkv], for an FP8 cache. None means 1.
         out_dtype: that of the result if both the query and the cache are FP8; by default BF16.
+        fast_scores: if both are FP8, prompts may multiply them on the FP8 tensor cores, whose sums have
+            about 14 bits.
 
     Returns:
         [T, Hq, D] in the dtype of `q`, or if that is FP8 of the cache. A row that sees no key, or that no
         request has, is zero.
     """
-    return _op(q, k_cache, v_cache, page_table, seq_lens, query_offsets, q_scale, k_scale, v_scale, out_dtype)
+    scales = q_scale, k_scale, v_scale
+    return _op(q, k_cache, v_cache, page_table, seq_lens, query_offsets, *scales, out_dtype, fast_scores)
 
 
 def _fake(q: Tensor, k_cache: Tensor, *options: Any) -> Tensor:
-    return q.new_empty(q.shape, dtype=output_dtype(q, k_cache, out_dtype=options[-1]))
+    return q.new_empty(q.shape, dtype=output_dtype(q, k_cache, out_dtype=options[-2]))
 
 
 _op = register("paged_attention", reference.paged_attention, _fake)

@@ -20,6 +20,7 @@ def paged_attention(
     k_scale: Tensor | None = None,
     v_scale: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
+    fast_scores: bool = False,
 ) -> Tensor:
     """Time and memory grow with the requests' lengths, or on a GPU with the width of `page_table`."""
     dtype = output_dtype(q, k_cache, out_dtype)

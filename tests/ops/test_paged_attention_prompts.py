@@ -4,7 +4,16 @@ import random
 
 import pytest
 import torch
-from attention_cases import CACHES, LAYOUTS, attention_call, checked, fill, random_formats, widened
+from attention_cases import (
+    CACHES,
+    LAYOUTS,
+    attention_call,
+    checked,
+    exact_attention,
+    fill,
+    random_formats,
+    widened,
+)
 from op_checks import FP8, FP16, assert_rounded, assert_same_bits, case, peak_bytes
 
 import hycore
@@ -82,6 +91,73 @@ def test_long_fp8_sums_lose_nothing(hopper):
 def test_flat_and_peaked_scores(device, sizes, cache, factor):
     call = attention_call(device, **sizes, cache=cache)
     checked(call | {"q": call["q"] * factor})
+
+
+def ramp_call(device, scores, cache):
+    """Every row gives key i the score `scores[i]`, which FP8 must hold, times the row's own scale."""
+    call = attention_call(device, [len(scores)], [450], (8, 1), cache=cache, fp8_query=True, q_scales="token")
+    fill(call, "q", 1 / 8)
+    keys = scores.to(device).view(-1, 16, 1, 1).expand(-1, -1, 1, 64).to(call["k_cache"].dtype)
+    bits = call["k_cache"].view(torch.uint8)
+    bits[call["page_table"][0, : len(keys)].long()] = keys.contiguous().view(torch.uint8)
+    return call
+
+
+@both_caches
+@pytest.mark.parametrize(
+    "levels",
+    [range(12), range(0, 60, 5), range(60, 0, -5), [0, 0, 224, 0, 0, 448, 0, 0, 0, 0], [-448] * 5 + [-8] * 5],
+    ids=["creeping", "climbing", "falling", "leaping", "negative"],
+)
+def test_scores_that_change_from_step_to_step(device, cache, levels):
+    scores = torch.tensor(levels).float().to(FP8).float().repeat_interleave(128)
+    checked(ramp_call(device, scores, cache))
+
+
+@both_caches
+@pytest.mark.parametrize("scale", [2**12, 2**20, 2**40])
+def test_equal_huge_scores_weigh_the_same(hopper, cache, scale):
+    call = ramp_call(hopper, torch.ones(1280), cache)
+    checked(call | {"q_scale": call["q_scale"] * scale})
+
+
+@both_caches
+def test_a_row_does_not_feel_its_neighbours(hopper, cache):
+    call = attention_call(hopper, [2000], [450], (8, 1), cache=cache)
+    calm = hycore.paged_attention(**call)
+    call["q"][:, ::2] *= 16
+    assert_same_bits(hycore.paged_attention(**call)[:, 1::2], calm[:, 1::2])
+
+
+@both_sizes
+@pytest.mark.parametrize(
+    "settings",
+    [
+        case(head_dim=128, sanitize=True),
+        case(page_size=5, dtype=FP16, padding=(2, 3), sanitize=True),
+        case(head_dim=128, heads=(131, 1), index=torch.int64),
+    ],
+)
+def test_fast_scores_of_small_integers_lose_nothing(device, sizes, settings):
+    call = attention_call(
+        device, **sizes, **settings, cache=FP8, fp8_query=True, q_scales="token", kv_scales=[1]
+    )
+    checked(
+        call | {name: call[name].float().round().to(FP8) for name in ("q", "k_cache")} | {"fast_scores": True}
+    )
+
+
+def test_fast_scores_add_little_to_the_rounding_of_the_result(hopper):
+    call = attention_call(hopper, **LONG, head_dim=128, cache=FP8, fp8_query=True)
+    exact = exact_attention(call)[0]
+    plain, fast = ((hycore.paged_attention(**call, fast_scores=x) - exact).norm() for x in (False, True))
+    assert plain < fast < 1.25 * plain
+
+
+@pytest.mark.parametrize("settings", [case(), case(cache=FP8), case(fp8_query=True)])
+def test_fast_scores_need_both_in_fp8(device, settings):
+    call = attention_call(device, **LONG, **settings)
+    assert_same_bits(hycore.paged_attention(**call, fast_scores=True), hycore.paged_attention(**call))
 
 
 def test_scales_of_any_sign(device):
