@@ -31,7 +31,7 @@ class TileConsumer {
 #pragma unroll 1
     while (true) {
       close_step();
-      if (!has_sums_) await(next);
+      if (!has_sums_) await(values), await(next);  // a block's first softmax should not wait for these
       const bool tile_ends = key_ == end_key_;
       if (tile_ends) {
         ending = close_tile();
@@ -44,13 +44,13 @@ class TileConsumer {
       start_scores(next);
       start_sums<kEarly, kParts>(values);
       pass_turn();
+      const RingCursor summed = values;
+      values = await(ring_.next_slot());
       finish<1, kScores>(scores_, next);
       const bool hopeful = !tile_ends && !masked();
       added_[0] = added_[1] = 0.f;
       if (hopeful) weigh<0, kEarly>(scales_);
-      // This wait also keeps the assembler from moving the next one up.
-      const RingCursor summed = values;
-      values = ring_.next_slot(), next = await(ring_.next_slot());
+      next = await(ring_.next_slot());  // which also keeps the assembler from moving the next wait up
       finish<0, kSums>(sums_, summed);
       if (hopeful) {
         weigh<kEarly, kParts>(scales_);
@@ -143,7 +143,6 @@ class TileConsumer {
     return {{factor(sum_across<4>(totals_[0])), factor(sum_across<4>(totals_[1]))}, output_};
   }
 
-  // Slots are published in order, so the earlier ones have arrived too.
   __device__ RingCursor await(const RingCursor& at) const {
     ring_.full[at.slot].wait(at.parity);
     return at;
