@@ -3,6 +3,7 @@
 import math
 from collections.abc import Container, Mapping
 
+import torch
 from rich.console import Console
 from rich.progress import DownloadColumn, Progress, TransferSpeedColumn
 
@@ -49,6 +50,8 @@ class Reader:
             for name, tensor in read_tensors(held):
                 targets[name].write(tensor, self.updates.get(name))
                 progress.advance(task, sizes[name])
+        if self.model.device.type == "cuda":
+            torch.cuda.current_stream(self.model.device).synchronize()
 
     def check(self, targets: Mapping[str, Target]) -> None:
         """Raise unless every header and every scale is in order."""

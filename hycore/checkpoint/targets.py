@@ -10,6 +10,7 @@ from hycore.checkpoint import names
 from hycore.checkpoint.adapter import Update
 from hycore.checkpoint.catalog import SCALAR
 from hycore.checkpoint.cuts import Cut
+from hycore.checkpoint.upload import copy_into
 from hycore.layers import MLP, Attention, Embedding, Linear, MoE, RMSNorm
 from hycore.layers.fp8 import blocks
 from hycore.models import Config, Model
@@ -47,7 +48,7 @@ class Target(NamedTuple):
 
     def place(self, part: Tensor) -> None:
         view = self.view
-        view.copy_(part.reshape(view.shape if part.numel() == view.numel() else -1))
+        copy_into(view, part.reshape(view.shape if part.numel() == view.numel() else -1))
 
     def write(self, stored: Tensor, update: Update | None) -> None:
         if self.role == "input_scale":  # stacked matrices read one input, so the largest scale serves all
