@@ -70,7 +70,8 @@ class PagedAttention(Case):
         return {"fused": self.calls(self._attend)}
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, fast_scores: bool = False) -> Tensor:
-        requests, scales = (self.page_table, self.seq_lens, self.offsets), (self.scale, self.scale, self.scale)
+        requests = self.page_table, self.seq_lens, self.offsets
+        scales = self.scale, self.scale, self.scale
         return hycore.paged_attention(q, k, v, *requests, *scales, fast_scores=fast_scores)
 
     def compiled(self) -> Variants:
